@@ -1,0 +1,16 @@
+import pytest
+import torch
+
+from fast_transformers import use_backend
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["portable", "native"])
+def backend(request):
+    """Forces each CPU back end in turn, so that a fallback is an error."""
+    with use_backend(request.param):
+        yield request.param
