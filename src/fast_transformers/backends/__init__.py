@@ -1,12 +1,15 @@
 """The arithmetic, three times over, and the choice between the three.
 
-A back end is a package of functions named after the operators that it implements (the portable
-one has them all, and is their specification), and `refusal(operator, *arguments)`, which says why
-it cannot serve a call, or None.
+A back end is a package with a function `name(call)` for each operator that it implements (see
+`calls`), and `name_backward(call, results, gradients, needed)` if that is differentiable. The
+latter gets the gradients of the differentiable results (None for zero) and one flag per
+differentiable input, and returns the gradients of the flagged inputs, each contiguous and of its
+input's shape and dtype. `refusal(call)` says why a kernel cannot serve a call, or gives None.
+The portable back end has every operator, and refuses nothing.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -53,16 +56,14 @@ def load(name: str) -> ModuleType:
     return import_module(f"{__name__}.{name}")
 
 
-def choose(request: str, operator: str, arguments: tuple[Any, ...]) -> Callable[..., Any]:
-    """The function that will serve a call. Its first argument is a tensor."""
-    name = request or ("native" if arguments[0].is_cpu else "portable")
+def choose(request: str, operator: str, call: tuple[Any, ...]) -> ModuleType:
+    """The back end that will serve a call, whose first field is a tensor."""
+    name = request or ("native" if call[0].is_cpu else "portable")
     backend = load(name)
-    kernel: Callable[..., Any] | None = getattr(backend, operator, None)
-    if kernel is not None:
-        reason = backend.refusal(operator, *arguments)
+    if name != "portable" and hasattr(backend, operator):
+        reason = backend.refusal(call)
         if reason is None:
-            return kernel
+            return backend
         if request:
             raise RuntimeError(f"The {name} back end cannot run this {operator} call: {reason}.")
-    kernel = getattr(load("portable"), operator)
-    return kernel
+    return load("portable")

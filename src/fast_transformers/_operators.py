@@ -1,0 +1,112 @@
+"""Registers each call of `backends.calls` with torch, so that autograd and compilers know it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor
+
+from . import _tracing, backends
+from .backends import calls, portable
+
+_library = torch.library.Library("fast_transformers", "DEF")
+
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    int: "SymInt",
+    int | None: "SymInt?",
+    float: "float",
+    bool: "bool",
+    str: "str",
+}
+
+
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fast_transformers::{name}", fake, lib=_library)
+    return getattr(torch.ops.fast_transformers, name).default
+
+
+class _Operator:
+    """The torch operator `name(*call, backend)`, and `name_backward` if it is differentiable.
+
+    The first `inputs` fields of the call and the first `outputs` results carry gradients.
+    """
+
+    def __init__(self, name: str, call_type: Any, *, inputs: int = 0, outputs: int = 0) -> None:
+        self.name, self.call_type, self.inputs, self.outputs = name, call_type, inputs, outputs
+        hints = get_type_hints(call_type)
+        fields = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in hints.items())
+        self.tensors = sum(kind in (Tensor, Tensor | None) for kind in hints.values())
+        self.forward_op = _define(
+            f"{name}({fields}, str backend) -> Tensor[]",
+            lambda *arguments: self._run(call_type(*arguments[:-1]), arguments[-1]),
+            lambda *arguments: list(call_type(*arguments[:-1]).empty_results()),
+        )
+        if not inputs:
+            return
+        self.backward_op = _define(
+            f"{name}_backward({fields}, Tensor[] results, Tensor?[] gradients, bool[] needed, "
+            "str backend) -> Tensor[]",
+            self._run_backward,
+            lambda *arguments: [
+                x.new_empty(x.shape) for x in portable.flagged(arguments, arguments[-2])
+            ],
+        )
+        torch.library.register_autograd(
+            self.forward_op, self._backward, setup_context=self._save, lib=_library
+        )
+
+    def __call__(self, call: Any) -> Sequence[Tensor]:
+        request = backends.requested()
+        results: Sequence[Tensor]
+        if _tracing.needs_plain_torch():
+            if request not in (backends.AUTOMATIC, "portable"):
+                raise RuntimeError(
+                    f"The {request} back end cannot run under ONNX export, torch.func or "
+                    "forward-mode AD. The portable one can."
+                )
+            results = getattr(portable, self.name)(call)
+        elif _tracing.unobserved(*call[: self.tensors]):
+            results = self._run(call, request)  # The dispatcher costs more than a recurrent step.
+        else:
+            results = self.forward_op(*call, request)
+        return results
+
+    def _run(self, call: Any, request: str) -> list[Tensor]:
+        call.validate()
+        return list(getattr(backends.choose(request, self.name, call), self.name)(call))
+
+    def _run_backward(self, *arguments: Any) -> list[Tensor]:
+        *fields, results, gradients, needed, request = arguments
+        call = self.call_type(*fields)
+        kernel = getattr(backends.choose(request, self.name, call), f"{self.name}_backward")
+        return list(kernel(call, results, gradients, needed))
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        ctx.save_for_backward(*inputs[: self.tensors], *output)
+        ctx.options = inputs[self.tensors :]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*output[self.outputs :])
+
+    def _backward(self, ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        *options, request = ctx.options
+        call = self.call_type(*saved[: self.tensors], *options)
+        needed = list(ctx.needs_input_grad[: self.inputs])
+        gradients = list(gradients[: self.outputs])
+        if torch.is_grad_enabled():  # create_graph=True: the kernels differentiate only once.
+            found = portable.differentiate(getattr(portable, self.name), call, gradients, needed)
+        else:
+            found = self.backward_op(*call, list(saved[self.tensors :]), gradients, needed, request)
+        remaining = iter(found)
+        return tuple(next(remaining) if flag else None for flag in ctx.needs_input_grad)
+
+
+softmax = _Operator("softmax", calls.Softmax, inputs=4, outputs=1)
+scan = _Operator("scan", calls.Scan, inputs=7, outputs=3)
+top_keys = _Operator("top_keys", calls.TopKeys)
+hash_bits = _Operator("hash_bits", calls.HashBits)
+kmeans = _Operator("kmeans", calls.KMeans)

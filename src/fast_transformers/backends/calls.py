@@ -1,0 +1,189 @@
+"""The arguments of each operator: the contract between `functional` and every back end.
+
+Shapes and dtypes are checked before a call is made. What depends on the values of a tensor is
+checked by `validate`, inside the operator, where a compiler does not look.
+
+N batch, L queries, S keys, H query heads, G key heads (G divides H), E key width, D value width.
+Inputs have any strides; results are contiguous. "Wide" is float32, or float64 for float64 input.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+DROPOUT_BITS = 24
+NORM_EPSILON = 1e-6
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of sums and states."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def sequences(cu_seqlens: Tensor | None, length: int) -> list[tuple[int, int]]:
+    """The first and past-the-last position of each sequence along L."""
+    if cu_seqlens is None:
+        return [(0, length)]
+    boundaries = cu_seqlens.tolist()
+    if boundaries[0] != 0 or boundaries[-1] != length:
+        raise ValueError(
+            f"cu_seqlens runs from {boundaries[0]} to {boundaries[-1]}, "
+            f"but must run from 0 to the length, {length}."
+        )
+    spans = list(pairwise(boundaries))
+    for start, stop in spans:
+        if stop < start:
+            raise ValueError(f"cu_seqlens falls from {start} to {stop}, but must never decrease.")
+    return spans
+
+
+class Softmax(NamedTuple):
+    """Softmax over the keys that every given restriction allows.
+
+    Results: the output (N,L,H,D), then each row's largest score and its sum of exp(score − that),
+    both wide (N,H,L), both 0 where no key is allowed. The two are kept apart because a mask value
+    such as −1e9 would swallow the logarithm of the sum.
+    """
+
+    q: Tensor  # (N,L,H,E)
+    k: Tensor  # (N,S,G,E)
+    v: Tensor  # (N,S,G,D)
+    mask: Tensor | None  # 4-D, broadcasts to (N,H,L,S); bool, or wide and added to the scores
+    key_mask: Tensor | None  # bool (N,S)
+    cu_seqlens: Tensor | None  # int64; N = 1 and L = S
+    groups: Tensor | None  # int64 (N,H,L): the row of `indices` that lists a query's keys
+    indices: Tensor | None  # int64 (N,H,C,K): key positions, or -1
+    seed: Tensor | None  # int32 scalar, given if dropout > 0
+    first: int | None  # query i may see keys i + first ...
+    last: int | None  # ... to i + last
+    scale: float
+    dropout: float
+    self_bias: float  # added to the score where j = i
+
+    def validate(self) -> None:
+        sequences(self.cu_seqlens, self.q.shape[1])
+        if self.indices is not None and self.indices.numel():
+            largest, keys = int(self.indices.max()), self.k.shape[1]
+            if largest >= keys:
+                raise ValueError(f"indices holds position {largest}, but there are {keys} keys.")
+
+    @property
+    def dropout_threshold(self) -> int:
+        """A weight is kept if its DROPOUT_BITS random bits are at least this."""
+        return round(self.dropout * (1 << DROPOUT_BITS))
+
+    @property
+    def dropout_gain(self) -> float:
+        """The factor on the weights that are kept."""
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        q = self.q
+        batch, length, heads, _ = q.shape
+        wide = accumulation_dtype(q.dtype)
+        return (
+            q.new_empty(batch, length, heads, self.v.shape[3]),
+            q.new_empty(batch, heads, length, dtype=wide),
+            q.new_empty(batch, heads, length, dtype=wide),
+        )
+
+
+class Scan(NamedTuple):
+    """Linear attention, or the delta rule if `beta` is given. B is N, or the packed sequences.
+
+    Results: the output (N,L,H,D); the final memory (B,G,E,D) and key sum (B,G,E), wide, with B = 0
+    unless `return_state`; the denominators (N,L,H), wide, with N = 0 unless `normalize`.
+    """
+
+    q: Tensor  # (N,L,H,E)
+    k: Tensor  # (N,S,G,E); S = L if causal or packed
+    v: Tensor  # (N,S,G,D)
+    log_decay: Tensor | None  # (N,L,G,1), or (N,L,G,E) without beta; any float dtype; causal only
+    beta: Tensor | None  # (N,L,G); any float dtype; causal, not normalised
+    memory: Tensor | None  # wide (B,G,E,D)
+    key_sum: Tensor | None  # wide (B,G,E)
+    key_mask: Tensor | None  # bool (N,S)
+    cu_seqlens: Tensor | None  # int64; N = 1
+    feature: str  # φ: "identity", "elu", or "unit" for x / √(Σx² + NORM_EPSILON)
+    causal: bool
+    normalize: bool
+    return_state: bool
+    scale: float  # multiplies φ(q)
+    eps: float
+
+    def validate(self) -> None:
+        sequences(self.cu_seqlens, self.q.shape[1])
+        decay = self.log_decay
+        # Elsewhere than on a CPU, looking at a value would stall the device.
+        if decay is not None and decay.is_cpu and decay.numel() and decay.amax() > 0:
+            raise ValueError(
+                f"log_decay reaches {float(decay.amax()):.3g}, but must be at most 0. "
+                "Pass the logarithm of the decay, such as logsigmoid(x)."
+            )
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        q = self.q
+        batch, length, heads, width = q.shape
+        _, _, key_heads, value_width = self.v.shape
+        wide = accumulation_dtype(q.dtype)
+        states = batch if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+        states = states if self.return_state else 0
+        return (
+            q.new_empty(batch, length, heads, value_width),
+            q.new_empty(states, key_heads, width, value_width, dtype=wide),
+            q.new_empty(states, key_heads, width, dtype=wide),
+            q.new_empty(batch if self.normalize else 0, length, heads, dtype=wide),
+        )
+
+
+class TopKeys(NamedTuple):
+    """Result: int64 (N,H,L,top), the allowed keys of largest q·k in any order, or -1."""
+
+    q: Tensor  # (N,L,H,E)
+    k: Tensor  # (N,S,G,E)
+    mask: Tensor | None  # bool, 4-D, broadcasts to (N,H,L,S)
+    key_mask: Tensor | None  # bool (N,S)
+    causal: bool
+    top: int
+
+    def validate(self) -> None:
+        """Any values will do."""
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        batch, length, heads, _ = self.q.shape
+        return (self.q.new_empty(batch, heads, length, self.top, dtype=torch.int64),)
+
+
+class HashBits(NamedTuple):
+    """Result: int64 (N,L,H), whose bit b is x·planes[b,:E] > planes[b,E]."""
+
+    x: Tensor  # (N,L,H,E)
+    planes: Tensor  # wide (bits, E+1), with at most 64 bits
+
+    def validate(self) -> None:
+        """Any values will do."""
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        return (self.x.new_empty(self.x.shape[:3], dtype=torch.int64),)
+
+
+class KMeans(NamedTuple):
+    """Lloyd's algorithm under the Hamming distance, with one update per row of `restarts`.
+
+    Results, all int64: groups (N,H,L), -1 for padding; counts (N,H,C); centroids (N,H,C).
+    """
+
+    hashes: Tensor  # int64 (N,H,L)
+    real: Tensor | None  # bool (N,L)
+    centroids: Tensor  # int64 (N,H,C), C ≥ 1
+    restarts: Tensor  # int64 (updates, C): what an empty cluster becomes
+    bits: int  # an update sets this many low bits
+
+    def validate(self) -> None:
+        """Any values will do."""
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        shapes = self.hashes.shape, self.centroids.shape, self.centroids.shape
+        return tuple(self.hashes.new_empty(shape) for shape in shapes)

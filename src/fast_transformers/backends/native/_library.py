@@ -1,0 +1,2 @@
+def supported_builds() -> list[str]:
+    return []

@@ -1,0 +1,54 @@
+"""Gradients of the portable forms, by running them again under autograd."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def flagged(fields: Sequence[Any], needed: Sequence[bool]) -> list[Tensor]:
+    """The inputs of a call whose gradients are needed."""
+    return list(compress(fields, needed))
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """Keeps sums in their wide dtype."""
+    device = x.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return nullcontext()
+
+
+def differentiate(
+    forward: Callable[[Any], Sequence[Tensor]],
+    call: Any,
+    gradients: Sequence[Tensor | None],
+    needed: Sequence[bool],
+) -> list[Tensor]:
+    """The gradients of the needed inputs of `forward(call)`; differentiable if grad mode is on."""
+    create_graph = torch.is_grad_enabled()
+    # Inside an operator torch has switched autograd off. Leaving inference mode switches it on.
+    with torch.inference_mode(False), torch.enable_grad(), without_autocast(call[0]):
+        # An alias for each input keeps their gradients apart when q, k and v are one tensor.
+        aliases = {
+            name: x.view_as(x) if create_graph else x.detach().requires_grad_()
+            for name, x in compress(zip(call._fields, call, strict=True), needed)
+        }
+        results = forward(call._replace(**aliases))
+        pairs = [
+            (result, gradient)
+            for result, gradient in zip(results, gradients, strict=False)
+            if gradient is not None and result.requires_grad
+        ]
+        inputs = list(aliases.values())
+        if not pairs:
+            return [x.new_zeros(x.shape) for x in inputs]
+        outputs, cotangents = zip(*pairs, strict=True)
+        found = torch.autograd.grad(
+            outputs, inputs, cotangents, create_graph=create_graph, materialize_grads=True
+        )
+    # A copy, since autograd may hand back a cotangent itself, and an operator may not.
+    return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
