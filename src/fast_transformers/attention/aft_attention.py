@@ -1,0 +1,106 @@
+"""The Attention Free Transformer (Zhai et al. 2021). Queries, keys and values are equally wide."""
+
+import torch
+from torch import Tensor, nn
+
+from .._options import whole_number
+from ..events import EventDispatcher
+from ..functional._aft import aft_full, aft_simple
+from ._approximate import flag
+from ._base import InnerAttention
+from ._masks import MaskError, MaskLike, is_triangular, resolve_masks
+
+
+class AFTFullAttention(InnerAttention):
+    """In each channel, y_i = σ(q_i) Σ_j softmax_j(k_j + w_ij) v_j, with a learned bias w = u vᵀ.
+
+    Args:
+        max_sequence_length: The most queries or keys that a call may have.
+        aft_parameterization: The rank of w.
+        event_dispatcher: A dispatcher, or the name of one.
+        aft_legacy: Use k_j · w_ij, as checkpoints of Idiap's library were trained to.
+    """
+
+    grouped_heads = True
+
+    def __init__(
+        self,
+        max_sequence_length: int = 1024,
+        aft_parameterization: int = 64,
+        event_dispatcher: str | EventDispatcher = "",
+        *,
+        aft_legacy: bool = False,
+    ) -> None:
+        super().__init__(event_dispatcher)
+        self.max_sequence_length = whole_number("max_sequence_length", max_sequence_length)
+        self.aft_parameterization = whole_number("aft_parameterization", aft_parameterization)
+        self.aft_legacy = flag("aft_legacy", aft_legacy)
+        shape = self.max_sequence_length, self.aft_parameterization
+        self.u = nn.Parameter(torch.empty(shape))
+        self.v = nn.Parameter(torch.empty(shape))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Start from a bias near zero."""
+        nn.init.normal_(self.u, std=0.01)
+        nn.init.normal_(self.v, std=0.01)
+
+    def forward(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        attn_mask: MaskLike = None,
+        query_lengths: MaskLike = None,
+        key_lengths: MaskLike = None,
+    ) -> Tensor:
+        """Queries (N, L, H, D), and keys and values (N, S, H, D), give (N, L, H, D)."""
+        masks = resolve_masks(queries, keys, attn_mask, key_lengths)
+        n_queries, n_keys = queries.shape[1], keys.shape[1]
+        if n_queries > len(self.u) or n_keys > len(self.v):
+            raise ValueError(
+                f"There are {n_queries} queries and {n_keys} keys, but max_sequence_length is "
+                f"{self.max_sequence_length}. Build with a larger one, or use aft-simple."
+            )
+        factors = self.u[:n_queries], self.v[:n_keys]
+        return aft_full(queries, keys, values, factors, legacy=self.aft_legacy, **masks._asdict())
+
+
+class AFTSimpleAttention(InnerAttention):
+    """In each channel, y_i = σ(q_i) Σ_j softmax_j(k_j) v_j, over all keys or over j ≤ i: O(L).
+
+    Args:
+        event_dispatcher: A dispatcher, or the name of one.
+        aft_legacy: Under a causal mask, divide term j by the sum up to j instead of that up to i,
+            as checkpoints of Idiap's library were trained to.
+    """
+
+    grouped_heads = True
+
+    def __init__(
+        self, event_dispatcher: str | EventDispatcher = "", *, aft_legacy: bool = False
+    ) -> None:
+        super().__init__(event_dispatcher)
+        self.aft_legacy = flag("aft_legacy", aft_legacy)
+
+    def forward(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        attn_mask: MaskLike = None,
+        query_lengths: MaskLike = None,
+        key_lengths: MaskLike = None,
+    ) -> Tensor:
+        """Queries (N, L, H, D), and keys and values (N, S, H, D), give (N, L, H, D)."""
+        causal, key_mask, mask = resolve_masks(
+            queries, keys, attn_mask, key_lengths, causal=is_triangular(attn_mask)
+        )
+        if mask is not None and not mask.all():
+            raise MaskError(
+                "attn_mask is neither all True nor lower triangular, and aft-simple can apply no "
+                "other. For padding, use length_mask; aft-full takes any mask."
+            )
+        return aft_simple(
+            queries, keys, values, causal=causal, key_mask=key_mask, legacy=self.aft_legacy
+        )

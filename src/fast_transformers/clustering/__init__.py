@@ -1,0 +1,1 @@
+"""Clustering of hashed vectors."""
