@@ -95,12 +95,12 @@ class ScaledDotProductAttention(nn.Module):
     def _weights(self, q: Tensor, k: Tensor, real: Tensor | None, allowed: Tensor | None) -> Tensor:
         """Goes through the child `softmax`, which people hook or replace."""
         scores = q @ without_padding(k, real).mT
+        softmax: Callable[[Tensor], Tensor] = self.softmax
         if real is None:
-            weights: Tensor = self.softmax(scores)
-            return weights
+            return softmax(scores)
         allowed = real[:, None] if allowed is None else allowed
         # Not -inf, which would turn a wholly blocked row and its gradients into NaN.
-        weights = self.softmax(scores.masked_fill_(~allowed, torch.finfo(scores.dtype).min))
+        weights = softmax(scores.masked_fill_(~allowed, torch.finfo(scores.dtype).min))
         return weights.where(allowed, 0)
 
 

@@ -2,12 +2,12 @@
 
 import math
 import random
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._options import whole_number
 from .base import FeatureMap
 
 
@@ -20,15 +20,9 @@ def orthogonal_matrix(
     directions, triangle = torch.linalg.qr(normal)
     # QR chooses its own signs, which would bias the directions; a positive diagonal undoes that.
     signs = triangle.diagonal(dim1=-2, dim2=-1)
-    blocks = directions * normal.norm(dim=-1).copysign(signs)[:, None]
+    # Lengths come from the columns: unlike the rows', theirs are independent of the directions.
+    blocks: Tensor = directions * normal.norm(dim=-2).copysign(signs)[:, None]
     return blocks.transpose(0, 1).flatten(1)[:, :columns].contiguous()
-
-
-def at_least(minimum: int, name: str, value: int) -> int:
-    """`value` as an int, if it is a whole number that is large enough."""
-    if not isinstance(value, Integral) or value < minimum:
-        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
-    return int(value)
 
 
 class RandomFeatureMap(FeatureMap):
@@ -47,20 +41,21 @@ class RandomFeatureMap(FeatureMap):
         *,
         seed: int | None = None,
     ) -> None:
-        super().__init__(at_least(1, "query_dimensions", query_dimensions))
+        super().__init__(whole_number("query_dimensions", query_dimensions))
         if softmax_temp is not None and not softmax_temp >= 0:
             raise ValueError(f"softmax_temp must be None or at least 0, got {softmax_temp!r}.")
         self.query_dimensions = query_dimensions
-        self.n_dims = at_least(2, "n_dims", query_dimensions if n_dims is None else n_dims)
+        self.n_dims = whole_number("n_dims", query_dimensions if n_dims is None else n_dims, 2)
         self.softmax_temp = query_dimensions**-0.5 if softmax_temp is None else softmax_temp
         self.orthogonal = orthogonal
-        self.redraw = at_least(1, "redraw", redraw)
+        self.redraw = whole_number("redraw", redraw)
         self.deterministic_eval = deterministic_eval
         self.seed = seed
-        self.register_buffer("omega", torch.zeros(query_dimensions, self.n_dims // 2))
+        self.register_buffer("omega", torch.zeros(self.query_dims, self.n_dims // 2))
         self._drawn = False
         self._calls = 0  # Modulo redraw, so that compiled code sees few values.
         self._seeded_calls = {"train": 0, "eval": 0}
+        self._loaded: Tensor | None = None  # Stands in for a seed's first draw.
 
     def new_feature_map(self, device: torch.device | str) -> None:
         """Replace omega on calls 0, redraw, 2·redraw, ..., unless in deterministic eval."""
@@ -73,7 +68,11 @@ class RandomFeatureMap(FeatureMap):
         if self.seed is not None:
             mode = "train" if self.training else "eval"
             self._seeded_calls[mode] += not repeated
-            self.omega = self._draw(device, (mode, (self._seeded_calls[mode] - 1) // self.redraw))
+            number = (self._seeded_calls[mode] - 1) // self.redraw
+            if number == 0 and self._loaded is not None:
+                self.omega = self._loaded.to(device, self.omega.dtype)
+            else:
+                self.omega = self._draw(device, (mode, number))
         else:
             self._calls = (self._calls + (0 if repeated else 1)) % self.redraw
             if self._calls == 1 % self.redraw:
@@ -123,3 +122,5 @@ class RandomFeatureMap(FeatureMap):
             # Loading counts as a draw, unless the saved model had not drawn yet.
             self._drawn = bool(self.omega.any())
             self._calls = int(self._drawn) % self.redraw
+            self._seeded_calls = dict.fromkeys(self._seeded_calls, int(self._drawn))
+            self._loaded = self.omega if self._drawn and self.seed is not None else None

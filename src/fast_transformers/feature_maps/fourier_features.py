@@ -9,7 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ._random import RandomFeatureMap, at_least, orthogonal_matrix
+from .._options import whole_number
+from ._random import RandomFeatureMap, orthogonal_matrix
 
 
 @torch.no_grad()
@@ -56,7 +57,7 @@ class SmoothedRandomFourierFeatures(RandomFourierFeatures):
         *,
         seed: int | None = None,
     ) -> None:
-        n = at_least(3, "n_dims", query_dimensions if n_dims is None else n_dims) - 1
+        n = whole_number("n_dims", query_dimensions if n_dims is None else n_dims, 3) - 1
         super().__init__(
             query_dimensions, n, softmax_temp, orthogonal, redraw, deterministic_eval, seed=seed
         )
@@ -137,7 +138,7 @@ class GeneralizedRandomFeatures(RandomFourierFeatures):
         *,
         seed: int | None = None,
     ) -> None:
-        n = 2 * at_least(1, "n_dims", query_dimensions if n_dims is None else n_dims)
+        n = 2 * whole_number("n_dims", query_dimensions if n_dims is None else n_dims)
         super().__init__(
             query_dimensions, n, softmax_temp, orthogonal, redraw, deterministic_eval, seed=seed
         )

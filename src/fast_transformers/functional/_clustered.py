@@ -110,15 +110,15 @@ def _split_at_top(
 ) -> tuple[Tensor, Tensor]:
     """A mean's total weight on its top keys (N,H,C,1), and its output from the rest (N,H,C,D)."""
     wide = accumulation_dtype(k.dtype)
-    _, count, heads, width = means.shape
+    batch, count, heads, width = means.shape
     key_heads = k.shape[2]
 
     def by_key_head(x: Tensor) -> Tensor:
         """(N,H,C,·) as (N,G,H/G·C,·), so that grouped keys need no repeating."""
-        return x.unflatten(1, (key_heads, heads // key_heads)).flatten(2, 3)
+        return x.reshape(batch, key_heads, heads // key_heads * count, x.shape[3])
 
     def by_query_head(x: Tensor) -> Tensor:
-        return x.unflatten(2, (heads // key_heads, count)).flatten(1, 2)
+        return x.reshape(batch, heads, count, x.shape[3])
 
     k, v = (without_padding(x, key_mask).to(wide).transpose(1, 2) for x in (k, v))
     means, top = by_key_head(means.transpose(1, 2).to(wide)), by_key_head(top)

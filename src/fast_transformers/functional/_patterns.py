@@ -139,7 +139,7 @@ class Listed:
 
 def _rows(table: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
     """table[indices], by a faster route."""
-    return table.index_select(0, indices.flatten()).unflatten(0, indices.shape).to(dtype)
+    return table.index_select(0, indices.flatten()).view(*indices.shape, table.shape[1]).to(dtype)
 
 
 def dot_gradients(
