@@ -106,7 +106,7 @@ def padding_mask(lengths: MaskLike, sequence: Tensor, name: str) -> Tensor | Non
         return None
     raise MaskError(
         f"{name} is {tuple(mask.shape)}, but there are {batch} sequences of length {length}. "
-        f"It must be ({batch}, {length})."
+        f"Their length_mask must be ({batch}, {length})."
     )
 
 
@@ -127,14 +127,14 @@ def mask_or_all(mask: MaskLike, name: str, rows: int, sequence: Tensor) -> BaseM
     """A mask object; if there is none, all True over `rows` and an (N, L, ...) sequence."""
     if mask is None:
         return FullMask(rows, sequence.shape[1], device=sequence.device)
-    return as_mask(mask, name)
+    return as_mask(mask, name) if isinstance(mask, Tensor) else mask
 
 
 def mask_or_unspecified(mask: MaskLike, name: str, queries: Tensor, keys: Tensor) -> BaseMask:
     """An attention mask object; if there is none, one that remembers having been left out."""
     if mask is None:
         return _UnspecifiedMask(queries.shape[1], keys.shape[1], device=queries.device)
-    return as_mask(mask, name)
+    return as_mask(mask, name) if isinstance(mask, Tensor) else mask
 
 
 def is_unspecified(attn_mask: MaskLike) -> bool:

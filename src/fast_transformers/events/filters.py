@@ -21,7 +21,7 @@ _FilterLike: TypeAlias = type[Event] | Callable[[Any], object]
 
 
 class EventFilter:
-    """Says whether a handler wants an event. The other operand may be an Event class or callable."""
+    """Says whether a handler wants an event. It also combines with Event classes and callables."""
 
     def __call__(self, event: Event) -> bool:
         raise NotImplementedError

@@ -1,0 +1,85 @@
+"""How states are passed to recurrent modules, and how a whole prompt is."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._shortcuts import is_eager
+from ..attention._masks import MaskLike, padding_mask
+
+
+def state_or_memory(state: Any, memory: Any) -> Any:
+    """The state, which may have come under its old name."""
+    if memory is None:
+        return state
+    # The caller of forward is behind two frames of nn.Module.
+    warnings.warn("memory= is deprecated: pass state=.", DeprecationWarning, stacklevel=5)
+    return memory if state is None else state
+
+
+def check_token(name: str, x: Tensor, dimensions: int) -> None:
+    if x.dim() != dimensions:
+        raise ValueError(
+            f"{name} is {tuple(x.shape)}, but a step takes one token, "
+            f"{'(N, d_model)' if dimensions == 2 else '(N, H, E)'}. For a sequence, call prefill."
+        )
+
+
+def check_batch(state: Sequence[Tensor], x: Tensor) -> None:
+    if state[0].shape[0] != x.shape[0]:
+        raise ValueError(
+            f"state is for a batch of {state[0].shape[0]}, but the input has {x.shape[0]}. "
+            "To change the batch, use utils.reorder_state."
+        )
+
+
+def real_tokens(length_mask: MaskLike, x: Tensor) -> Tensor | None:
+    """Bool (N, L), or None if there is no padding, so that the state need not remember any."""
+    if x.dim() < 3:
+        raise ValueError(f"prefill takes a sequence, (N, L, d_model), but got {tuple(x.shape)}.")
+    real = padding_mask(length_mask, x, "length_mask")
+    return None if real is None or (is_eager() and not real.is_meta and real.all()) else real
+
+
+def prefill(
+    module: Any,
+    sequences: Sequence[Tensor],
+    context: Sequence[Any],
+    state: Any,
+    real: Tensor | None = None,
+    **keyword_sequences: Tensor,
+) -> tuple[Tensor, Any]:
+    """Take a recurrent module through (N, L, ...) `sequences`; `context` is the same at each step.
+
+    A user's module that only has a `forward`, or that overrides ours, goes token by token.
+    """
+    if _has_prefill(module):
+        padding = {} if real is None else {"length_mask": real}
+        output, state = module.prefill(
+            *sequences, *context, state=state, **padding, **keyword_sequences
+        )
+        return output, state
+    if real is not None or sequences[0].shape[1] == 0:
+        raise ValueError(
+            f"{type(module).__name__} has no prefill method to go with its forward, so it cannot "
+            "read padded or empty prompts."
+        )
+    outputs = []
+    for position in range(sequences[0].shape[1]):
+        keywords = {name: x[:, position] for name, x in keyword_sequences.items()}
+        tokens = [x[:, position] for x in sequences]
+        output, state = module(*tokens, *context, state=state, **keywords)
+        outputs.append(output)
+    return torch.stack(outputs, dim=1), state
+
+
+def _has_prefill(module: object) -> bool:
+    for ancestor in type(module).__mro__:
+        if "prefill" in ancestor.__dict__:
+            return True
+        if "forward" in ancestor.__dict__:
+            break
+    return False

@@ -1,0 +1,120 @@
+"""AttentionLayer, token by token. The constructors and the children are the same."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._projection import project
+from ...attention._masks import MaskLike, as_mask
+from ...attention._projections import Projections, gate_inputs
+from ...functional._rotary import rotate, token_positions
+from ...masking import FullMask
+from .._steps import check_batch, check_token, prefill, real_tokens, state_or_memory
+
+
+class RecurrentAttentionLayer(Projections):
+    """Self attention for one token.
+
+    Its state is that of the inner attention. With `rotary`, the count of real tokens so far,
+    int64 (N,), comes after it.
+    """
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, state: Any = None, memory: Any = None
+    ) -> tuple[Tensor, Any]:
+        """One step on (N, d_model) tensors. `memory` is a deprecated name for `state`."""
+        check_token("query", query, 2)
+        state = state_or_memory(state, memory)
+        q = self._project_queries(query)
+        k, v = self._project_memory(key, value)
+        if self.rotary:
+            state, seen = _split_position(state, query)
+            q, k = rotate(seen, q, k)
+        attention = self.inner_attention
+        k, v = self._fit_heads(k, v)
+        heads, state = attention(q, k, v, state, **gate_inputs(attention, query))
+        if self.rotary:
+            state = [*state, seen + 1]
+        return project(self.out_projection, heads.flatten(1)), state
+
+    def prefill(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        state: Any = None,
+        *,
+        length_mask: MaskLike = None,
+    ) -> tuple[Tensor, Any]:
+        """The steps for (N, L, d_model) tensors at once."""
+        self._check_sequences(queries=queries, keys=keys, values=values)
+        real = real_tokens(length_mask, queries)
+        q = self._project_queries(queries)
+        k, v = self._project_memory(keys, values)
+        if self.rotary:
+            state, seen = _split_position(state, queries)
+            q, k = rotate(seen[:, None] + token_positions(q, real), q, k)
+        attention = self.inner_attention
+        k, v = self._fit_heads(k, v)
+        extra = gate_inputs(attention, queries)
+        heads, state = prefill(attention, (q, k, v), (), state, real, **extra)
+        if self.rotary:
+            state = [*state, seen + (q.shape[1] if real is None else real.sum(1))]
+        return project(self.out_projection, heads.flatten(2)), state
+
+
+def _split_position(state: Any, x: Tensor) -> tuple[Any, Tensor]:
+    if state is None:
+        return None, x.new_zeros(x.shape[0], dtype=torch.int64)
+    *inner, seen = state
+    if seen.dtype != torch.int64:
+        raise ValueError("state holds no positions, so it is not from a model with rotary=True.")
+    check_batch([seen], x)
+    return inner, seen
+
+
+class RecurrentCrossAttentionLayer(Projections):
+    """Attention from one token to a memory, which is projected only when there is no state yet."""
+
+    def forward(
+        self, query: Tensor, keys: Tensor, values: Tensor, key_lengths: MaskLike, state: Any = None
+    ) -> tuple[Tensor, Any]:
+        """One step: query is (N, d_model), keys and values are (N, S, d_model_keys)."""
+        check_token("query", query, 2)
+        q = self._project_queries(query)
+        context = self._context(keys, values, key_lengths, state)
+        heads, state = self.inner_attention(q, *context, state=state)
+        return project(self.out_projection, heads.flatten(1)), state
+
+    def prefill(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        key_lengths: MaskLike,
+        state: Any = None,
+    ) -> tuple[Tensor, Any]:
+        """The steps for queries (N, L, d_model) at once."""
+        self._check_sequences(queries=queries)
+        q = self._project_queries(queries)
+        context = self._context(keys, values, key_lengths, state)
+        heads, state = prefill(self.inner_attention, (q,), context, state)
+        return project(self.out_projection, heads.flatten(2)), state
+
+    def _context(
+        self, keys: Tensor | None, values: Tensor | None, key_lengths: MaskLike, state: Any
+    ) -> tuple[Tensor | None, Tensor | None, MaskLike]:
+        """The inner attention's keys, values and key_lengths."""
+        if key_lengths is None and keys is not None:
+            key_lengths = FullMask(keys.shape[0], keys.shape[1], device=keys.device)
+        elif isinstance(key_lengths, Tensor):
+            key_lengths = as_mask(key_lengths, "key_lengths")
+        if state is not None:
+            return None, None, key_lengths
+        if keys is None or values is None:
+            raise ValueError("The memory is None, but the first step needs it: there is no state.")
+        if self.rotary:
+            raise ValueError("rotary is for self attention, not RecurrentCrossAttentionLayer.")
+        self._check_sequences(keys=keys, values=values)
+        return *self._fit_heads(*self._project_memory(keys, values)), key_lengths

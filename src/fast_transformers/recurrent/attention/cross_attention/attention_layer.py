@@ -1,0 +1,5 @@
+"""Another import path for RecurrentCrossAttentionLayer."""
+
+from .._layers import RecurrentCrossAttentionLayer
+
+__all__ = ["RecurrentCrossAttentionLayer"]

@@ -1,0 +1,5 @@
+"""Another import path for RecurrentCrossLinearAttention."""
+
+from .._cross import RecurrentCrossLinearAttention
+
+__all__ = ["RecurrentCrossLinearAttention"]

@@ -1,0 +1,5 @@
+"""Another import path for RecurrentAttentionLayer."""
+
+from .._layers import RecurrentAttentionLayer
+
+__all__ = ["RecurrentAttentionLayer"]
