@@ -10,9 +10,9 @@ from .._options import whole_number
 from ..events import EventDispatcher
 from ..feature_maps.base import FeatureMap, elu_feature_map, is_plain_elu
 from ..functional._checks import accumulation_dtype
+from ..functional._padding import without_padding
 from ..functional._weights import linear_weights
 from ._base import InnerAttention
-from ._masks import without_padding
 from ._scan import State, linear_scan
 
 _NOT_A_FACTORY = (

@@ -8,7 +8,7 @@ from .._projection import project
 from ..events import EventDispatcher
 from ..functional import delta_attention
 from ..functional._gates import gate_log_decay, retention_log_decay
-from ._masks import without_padding
+from ..functional._padding import without_padding
 from ._scan import CausalScan, State, linear_scan
 
 # The gate of Yang et al. 2024: a low rank keeps it small, a high temperature keeps it near 1.

@@ -145,10 +145,3 @@ def is_unspecified(attn_mask: MaskLike) -> bool:
 def is_triangular(attn_mask: MaskLike) -> bool:
     """Whether an attention mask was given and is lower triangular, whatever its size."""
     return not is_unspecified(attn_mask) and as_mask(attn_mask, "attn_mask").lower_triangular
-
-
-def without_padding(sequence: Tensor, real: Tensor | None) -> Tensor:
-    """An (N, L, ...) sequence with zeros at padded positions, so that NaN there goes nowhere."""
-    if real is None:
-        return sequence
-    return torch.where(real[(..., *[None] * (sequence.dim() - 2))], sequence, 0)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ._checks import accumulation_dtype
+from ._padding import without_padding
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
@@ -19,9 +20,7 @@ def repeat_heads(x: Tensor, heads: int) -> Tensor:
 
 def weighted_values(weights: Tensor, values: Tensor, key_mask: Tensor | None) -> Tensor:
     """Weights (N, H, L, S) times values (N, S, H_kv, D): contiguous (N, L, H, D)."""
-    if key_mask is not None:
-        values = torch.where(key_mask[:, :, None, None], values, 0)
-    values = repeat_heads(values, weights.shape[1])
+    values = repeat_heads(without_padding(values, key_mask), weights.shape[1])
     return torch.einsum("nhls,nshd->nlhd", weights.to(values.dtype), values).contiguous()
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._shortcuts import is_eager
-from ..attention._masks import MaskLike, padding_mask
+from ..attention._masks import MaskLike, mask_or_all, padding_mask
 
 
 def state_or_memory(state: Any, memory: Any) -> Any:
@@ -42,6 +42,13 @@ def real_tokens(length_mask: MaskLike, x: Tensor) -> Tensor | None:
         raise ValueError(f"prefill takes a sequence, (N, L, d_model), but got {tuple(x.shape)}.")
     real = padding_mask(length_mask, x, "length_mask")
     return None if real is None or (is_eager() and not real.is_meta and real.all()) else real
+
+
+def memory_lengths(lengths: MaskLike, memory: Tensor | None) -> MaskLike:
+    """A mask object, as users' classes expect. After the first step the memory may be None."""
+    if memory is None:
+        return lengths
+    return mask_or_all(lengths, "memory_length_mask", memory.shape[0], memory)
 
 
 def prefill(

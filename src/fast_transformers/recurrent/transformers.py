@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._blocks import DecoderBlock, EncoderBlock, Stack
 from ..attention._masks import MaskLike
-from ._steps import prefill, real_tokens, state_or_memory
+from ._steps import memory_lengths, prefill, real_tokens, state_or_memory
 
 __all__ = [
     "RecurrentTransformerDecoder",
@@ -52,7 +52,8 @@ class RecurrentTransformerDecoderLayer(DecoderBlock):
         y, own = self.self_attention(y, y, y, state=own)
         x = self._join(self.norm1, x, y)
         y = self._branch(self.norm2, x)
-        y, cross = self.cross_attention(y, memory, memory, memory_length_mask, state=cross)
+        lengths = memory_lengths(memory_length_mask, memory)
+        y, cross = self.cross_attention(y, memory, memory, lengths, state=cross)
         return self._feed_forward(self.norm3, self._join(self.norm2, x, y)), [own, cross]
 
     def prefill(
@@ -70,7 +71,8 @@ class RecurrentTransformerDecoderLayer(DecoderBlock):
         y, own = prefill(self.self_attention, (y, y, y), (), own, real_tokens(length_mask, x))
         x = self._join(self.norm1, x, y)
         y = self._branch(self.norm2, x)
-        y, cross = prefill(self.cross_attention, (y,), (memory, memory, memory_length_mask), cross)
+        lengths = memory_lengths(memory_length_mask, memory)
+        y, cross = prefill(self.cross_attention, (y,), (memory, memory, lengths), cross)
         return self._feed_forward(self.norm3, self._join(self.norm2, x, y)), [own, cross]
 
 

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from ..._projection import project
-from ...attention._masks import MaskLike, as_mask
+from ...attention._masks import MaskLike
 from ...attention._projections import Projections, gate_inputs
 from ...functional._rotary import rotate, token_positions
-from ...masking import FullMask
-from .._steps import check_batch, check_token, prefill, real_tokens, state_or_memory
+from .._steps import check_batch, check_token, memory_lengths, prefill, real_tokens, state_or_memory
 
 
 class RecurrentAttentionLayer(Projections):
@@ -106,10 +105,7 @@ class RecurrentCrossAttentionLayer(Projections):
         self, keys: Tensor | None, values: Tensor | None, key_lengths: MaskLike, state: Any
     ) -> tuple[Tensor | None, Tensor | None, MaskLike]:
         """The inner attention's keys, values and key_lengths."""
-        if key_lengths is None and keys is not None:
-            key_lengths = FullMask(keys.shape[0], keys.shape[1], device=keys.device)
-        elif isinstance(key_lengths, Tensor):
-            key_lengths = as_mask(key_lengths, "key_lengths")
+        key_lengths = memory_lengths(key_lengths, keys)
         if state is not None:
             return None, None, key_lengths
         if keys is None or values is None:

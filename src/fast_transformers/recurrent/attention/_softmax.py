@@ -113,7 +113,17 @@ class RecurrentLocalAttention(LocalWindow, _CachedSoftmax):
     def _trim(self, state: State) -> State:
         kept = self.window()[0] + 1
         keys, values, *real = state
-        return [keys[:, :, -kept:], values[:, :, -kept:], *[x[:, -kept:] for x in real]]
+        return [_last(keys, 2, kept), _last(values, 2, kept), *[_last(x, 1, kept) for x in real]]
+
+
+def _last(x: Tensor, dim: int, count: int) -> Tensor:
+    """The last `count` entries along `dim`, or all if there are fewer."""
+    size = x.shape[dim]
+    if torch.compiler.is_compiling():
+        # A slice would tie the graph to whether the cache has filled its window yet.
+        count = torch.sym_min(count, size)
+        return x.index_select(dim, torch.arange(count, device=x.device) + (size - count))
+    return x if size <= count else x.narrow(dim, size - count, count)
 
 
 def _check_cache(state: State, keys: Tensor, values: Tensor) -> None:
