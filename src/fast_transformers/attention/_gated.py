@@ -15,9 +15,14 @@ from ._scan import CausalScan, State, linear_scan
 _GATE_RANK = 16
 _GATE_TEMPERATURE = 16.0
 
+Gates = dict[str, Tensor]  # Keyword arguments of the functional layer.
 
-class RetentionRule(CausalScan):
-    """A fixed decay per head."""
+
+class _DecayRule(CausalScan):
+    """Causal linear attention whose state fades."""
+
+    def _gates(self, inputs: Tensor | None, keys: Tensor, key_mask: Tensor | None) -> Gates:
+        raise NotImplementedError
 
     def _scan(
         self,
@@ -29,8 +34,15 @@ class RetentionRule(CausalScan):
         inputs: Tensor | None = None,
         keep_state: bool = False,
     ) -> tuple[Tensor, State]:
-        options = {"causal": True, "key_mask": key_mask, "log_decay": retention_log_decay(keys)}
+        options = {"causal": True, "key_mask": key_mask, **self._gates(inputs, keys, key_mask)}
         return linear_scan(queries, keys, values, state, keep_state, **options)
+
+
+class RetentionRule(_DecayRule):
+    """A fixed decay per head."""
+
+    def _gates(self, inputs: Tensor | None, keys: Tensor, key_mask: Tensor | None) -> Gates:
+        return {"log_decay": retention_log_decay(keys)}
 
 
 class _GatedRule(CausalScan):
@@ -71,7 +83,7 @@ class _GatedRule(CausalScan):
         return without_padding(inputs, key_mask)
 
 
-class GatedLinearRule(_GatedRule):
+class GatedLinearRule(_GatedRule, _DecayRule):
     """A learnt decay for each token and key channel."""
 
     def __init__(
@@ -87,21 +99,11 @@ class GatedLinearRule(_GatedRule):
         self.gate_down = nn.Linear(self.model_dimensions, _GATE_RANK, bias=False)
         self.gate_up = nn.Linear(_GATE_RANK, self.n_kv_heads * self.query_dimensions)
 
-    def _scan(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        key_mask: Tensor | None,
-        state: State | None = None,
-        inputs: Tensor | None = None,
-        keep_state: bool = False,
-    ) -> tuple[Tensor, State]:
+    def _gates(self, inputs: Tensor | None, keys: Tensor, key_mask: Tensor | None) -> Gates:
         x = self._real_inputs(inputs, keys, key_mask)
         logits = project(self.gate_up, project(self.gate_down, x))
         log_decay = gate_log_decay(logits, _GATE_TEMPERATURE).unflatten(-1, (self.n_kv_heads, -1))
-        options = {"causal": True, "key_mask": key_mask, "log_decay": log_decay}
-        return linear_scan(queries, keys, values, state, keep_state, **options)
+        return {"log_decay": log_decay}
 
 
 class DeltaRule(_GatedRule):
@@ -121,6 +123,13 @@ class DeltaRule(_GatedRule):
         with torch.no_grad():
             self.decay_projection.bias.copy_(torch.linspace(7, 3, self.n_kv_heads))
 
+    def _gates(self, inputs: Tensor | None, keys: Tensor, key_mask: Tensor | None) -> Gates:
+        x = self._real_inputs(inputs, keys, key_mask)
+        return {
+            "beta": project(self.beta_projection, x, torch.sigmoid),
+            "log_decay": gate_log_decay(project(self.decay_projection, x)),
+        }
+
     def _scan(
         self,
         queries: Tensor,
@@ -133,13 +142,13 @@ class DeltaRule(_GatedRule):
     ) -> tuple[Tensor, State]:
         if state is not None and len(state) != 1:
             raise ValueError(f"state has {len(state)} tensors, but that of delta attention is [S].")
-        x = self._real_inputs(inputs, keys, key_mask)
+        gates = self._gates(inputs, keys, key_mask)
         output, memory = delta_attention(
             queries,
             keys,
             values,
-            project(self.beta_projection, x, torch.sigmoid),
-            log_decay=gate_log_decay(project(self.decay_projection, x)),
+            gates["beta"],
+            log_decay=gates["log_decay"],
             normalize_qk=True,
             key_mask=key_mask,
             state=None if state is None else state[0],
