@@ -1,0 +1,1 @@
+"""Our attention inside the models of other libraries."""

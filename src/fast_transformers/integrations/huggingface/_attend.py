@@ -1,0 +1,159 @@
+"""Running one of our attentions under a Pattern."""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...attention import ExactTopKAttention, FullAttention, LocalAttention, ReformerAttention
+from ...events import AttentionEvent
+from ...functional import softmax_attention
+from ...functional._weights import repeat_heads
+from ...masking import BaseMask, FullMask, TriangularCausalMask
+from ._pattern import Pattern, as_matrix, boundaries, simplified
+
+
+def attend(
+    attention: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern,
+    scale: float | None,
+    bias: Tensor | None,
+) -> Tensor:
+    """(N,L,H,D) from q (N,L,H,E), k (N,S,G,E) and v (N,S,G,D). `bias` is added to the scores."""
+    plain = type(attention) in (FullAttention, LocalAttention)
+    exact = plain and not attention.event_dispatcher._wants(AttentionEvent, attention)
+    if not exact or attention.window() is not None:
+        pattern = simplified(pattern, q.shape[1], k.shape[1])
+    mask = pattern.mask
+    if bias is not None and mask is None:
+        mask = bias
+    elif bias is not None and mask is not None:
+        mask = bias + mask if mask.is_floating_point() else bias.where(mask, -math.inf)
+    # A static cache is longer than what has been written to it.
+    keys = pattern.offset + q.shape[1] if pattern.causal else k.shape[1]
+    k, v = k[:, :keys], v[:, :keys]
+    pattern = pattern._replace(
+        mask=None if mask is None else mask[..., :keys],
+        key_mask=None
+        if pattern.key_mask is None
+        else pattern.key_mask[:, :keys].expand(k.shape[:2]),
+    )
+
+    if exact:
+        return _exact(attention, q, k, v, pattern, scale)
+    if mask is not None and mask.is_floating_point():
+        raise ValueError(
+            "The model adds a position bias or a float mask to its scores, "
+            'which only "full" and "local" attention can do.'
+        )
+    # Attentions assume 1/√E, so the queries carry any other scale.
+    if scale is not None and not math.isclose(factor := scale * math.sqrt(q.shape[3]), 1):
+        q = q * factor
+    if not getattr(attention, "grouped_heads", False):
+        k, v = repeat_heads(k, q.shape[2]), repeat_heads(v, q.shape[2])
+    if pattern.starts is None:
+        return _general(attention, q, k, v, pattern)
+    return _one_by_one(attention, q, k, v, pattern, pattern.starts)
+
+
+def _exact(
+    attention: FullAttention | LocalAttention,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern,
+    scale: float | None,
+) -> Tensor:
+    """The softmax kernel takes every part of a pattern as it is."""
+    window, key_mask, mask, limits = pattern.window, pattern.key_mask, pattern.mask, None
+    if (own := attention.window()) is not None:
+        if q.shape[1] != k.shape[1] and not pattern.causal:
+            raise ValueError(
+                f"There are {q.shape[1]} queries for {k.shape[1]} keys and no causal order, so a "
+                "local window has no place. Use it in self attention, without a 4-D mask."
+            )
+        window = own if window is None else (min(own[0], window[0]), min(own[1], window[1]))
+    shape = *q.shape[:3], v.shape[3]
+    if pattern.starts is not None and mask is None:
+        q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+        key_mask = None if key_mask is None else key_mask.reshape(1, -1)
+        limits = boundaries(pattern.starts)
+    elif pattern.starts is not None and mask is not None:
+        sequence = pattern.starts.cumsum(1)[:, None]
+        same = sequence[..., None] == sequence[..., None, :]
+        mask = mask.where(same, -math.inf) if mask.is_floating_point() else mask & same
+    return softmax_attention(
+        q,
+        k,
+        v,
+        causal=pattern.causal,
+        window=window,
+        offset=pattern.offset,
+        key_mask=key_mask,
+        mask=mask,
+        scale=attention.scale or scale,
+        dropout=attention.dropout_rate,
+        cu_seqlens=limits,
+    ).view(shape)
+
+
+def _one_by_one(
+    attention: Any, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, starts: Tensor
+) -> Tensor:
+    """Packed sequences, each in a call of its own."""
+    outputs = []
+    for row in range(q.shape[0]):
+        for start, end in pairwise(boundaries(starts[row]).tolist()):
+            sample, span = slice(row, row + 1), slice(start, end)
+            part = pattern
+            if pattern.key_mask is not None:
+                part = part._replace(key_mask=pattern.key_mask[sample, span])
+            if pattern.mask is not None:
+                mask = pattern.mask.expand(q.shape[0], -1, q.shape[1], k.shape[1])
+                part = part._replace(mask=mask[sample, :, span, span])
+            at = sample, span
+            outputs.append(_general(attention, q[at], k[at], v[at], part))
+    return torch.cat(outputs, 1).view(*q.shape[:3], v.shape[3])
+
+
+def _general(attention: Any, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
+    """Any attention, through the six arguments that they all take."""
+    batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
+    real_keys = FullMask(batch, keys, device=q.device)
+    real_queries = None
+    if pattern.key_mask is not None:
+        real_keys = FullMask(pattern.key_mask)
+        real_queries = pattern.key_mask[:, keys - queries :] if pattern.own_keys else None
+
+    # Attentions put query i at key i, so blank queries fill the places of cached tokens. Top-k
+    # has no use for places, and reformer, which makes its keys from the queries, must refuse.
+    placeless = isinstance(attention, ExactTopKAttention | ReformerAttention)
+    if pattern.causal and pattern.offset and pattern.mask is None and not placeless:
+        if real_queries is None:
+            real_queries = q.new_ones(batch, queries, dtype=torch.bool)
+        real_queries = pad(real_queries, (pattern.offset, 0))
+        q, pattern = pad(q, (0, 0, 0, 0, pattern.offset, 0)), pattern._replace(offset=0)
+
+    query_lengths = FullMask(batch, q.shape[1], device=q.device)
+    if real_queries is not None:
+        query_lengths = FullMask(real_queries)
+    attn_mask = _attn_mask(pattern, q.shape[1], keys, q.device)
+    output: Tensor = attention(q, k, v, attn_mask, query_lengths, real_keys)
+    return output[:, q.shape[1] - queries :].contiguous()
+
+
+def _attn_mask(pattern: Pattern, queries: int, keys: int, device: torch.device) -> BaseMask:
+    unlimited = pattern.window is None or (pattern.causal and pattern.window[0] >= keys - 1)
+    if pattern.mask is None and unlimited:
+        if not pattern.causal:
+            return FullMask(queries, keys, device=device)
+        if queries == keys:
+            return TriangularCausalMask(keys, device=device)
+    matrix = as_matrix(pattern, queries, keys, device)
+    return FullMask(matrix[0, 0] if matrix.shape[:2] == (1, 1) else matrix)

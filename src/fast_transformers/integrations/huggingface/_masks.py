@@ -1,0 +1,145 @@
+"""The masks that a switched model builds, and how the attention reads them."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+from ._pattern import Pattern, find_pattern
+
+_METADATA = ("__get__", "size", "dim", "stride", "storage_offset")
+
+
+class PatternMask(Tensor):
+    """Stands for the additive (N,1,L,S) mask of eager attention, and takes no memory.
+
+    Most models only pass it on to the attention, which reads `pattern`. One that computes with it
+    gets the real matrix.
+    """
+
+    pattern: Pattern
+    matrix: Callable[[], Tensor]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.contiguous:
+            return args[0]
+        if func.__name__ in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                answer = func(*args, **(kwargs or {}))
+            if not isinstance(answer, Tensor):
+                return answer
+        args, kwargs = tree_map_only(cls, lambda mask: mask.matrix(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def build_mask(**request: Any) -> Tensor | None:
+    """Our entry in transformers' AttentionMaskInterface."""
+    request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    matrix = partial(masking_utils.eager_mask, **request)
+    shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
+    # A static cache keeps its offset in a tensor, so that one compiled step serves all positions.
+    static_step = shape[2] == 1 and isinstance(request.get("q_offset"), Tensor)
+    if torch.compiler.is_compiling() or static_step or 0 in shape:
+        return matrix()
+    request["q_offset"] = int(request.get("q_offset", 0))
+    pattern = _requested_pattern(request)
+    if pattern is None:
+        return matrix()
+    blank = torch.zeros((), dtype=request.get("dtype"), device=request.get("device"))
+    mask = blank.expand(shape).as_subclass(PatternMask)
+    mask.pattern, mask.matrix = pattern, cache(partial(matrix, **request))
+    return mask
+
+
+def _requested_pattern(request: dict[str, Any]) -> Pattern | None:
+    queries, keys, first_key = (
+        request["q_length"],
+        request["kv_length"],
+        request.get("kv_offset", 0),
+    )
+    offset = request["q_offset"] - first_key
+
+    def rows(start: int, count: int) -> Tensor:
+        block = {"q_offset": request["q_offset"] + start, "q_length": count, "attention_mask": None}
+        arguments: dict[str, Any] = request | block
+        allowed = masking_utils.sdpa_mask(**arguments)
+        assert allowed is not None  # The request forbids skipping it.
+        return allowed[:, 0]
+
+    rule = request.get("mask_function", masking_utils.causal_mask_function)
+    if rule in (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function):
+        pattern = Pattern(rule is masking_utils.causal_mask_function, offset)
+    elif found := find_pattern(rows, queries, keys, offset):
+        pattern = found
+    else:
+        return None
+
+    real = masking_utils.prepare_padding_mask(request.get("attention_mask"), keys, first_key)
+    key_mask = None if real is None else real[:, first_key : first_key + keys].bool()
+    # The unwritten end of a static cache is no padding: causality hides it.
+    if key_mask is not None and key_mask[:, : offset + queries if pattern.causal else keys].all():
+        key_mask = None
+    decoder_flags = "is_encoder_decoder", "is_decoder", "add_cross_attention"
+    may_cross = any(getattr(request.get("config"), flag, False) for flag in decoder_flags)
+    own_keys = pattern.causal or (queries == keys and not may_cross)
+    return pattern._replace(key_mask=key_mask, own_keys=own_keys)
+
+
+def read_pattern(
+    module: nn.Module, q: Tensor, k: Tensor, mask: Tensor | None, extras: dict[str, Any]
+) -> Pattern:
+    """The pattern of one call, from its mask and its further keyword arguments."""
+    queries, keys = q.shape[1], k.shape[1]
+    causal = extras.get("is_causal")
+    causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
+    if isinstance(mask, PatternMask):
+        pattern = mask.pattern
+    elif mask is not None:
+        if mask.dim() != 4:
+            raise ValueError(f"attention_mask arrived as {tuple(mask.shape)}, but must be 4-D.")
+        pattern = Pattern(offset=max(keys - queries, 0), mask=mask, own_keys=causal)
+    else:
+        # A mask, where there is one, already holds the window.
+        size = extras.get("sliding_window")
+        window = (size - 1, size - 1) if size else None
+        pattern = Pattern(causal, max(keys - queries, 0) if causal else 0, window, own_keys=causal)
+    starts = _sequence_starts(pattern, q, k, extras)
+    if starts is None:
+        return pattern
+    return pattern._replace(starts=starts if pattern.starts is None else starts | pattern.starts)
+
+
+def _sequence_starts(
+    pattern: Pattern, q: Tensor, k: Tensor, extras: dict[str, Any]
+) -> Tensor | None:
+    """Bool (N,L), if the call holds packed sequences. With a cache, no mask shows them."""
+    batch, queries = q.shape[:2]
+    limits, positions = extras.get("cu_seq_lens_q"), extras.get("position_ids")
+    if limits is not None:
+        key_limits = extras.get("cu_seq_lens_k")
+        same = key_limits is None or torch.equal(limits, key_limits)
+        whole = limits[0] == 0 and limits[-1] == batch * queries and (limits.diff() >= 0).all()
+        if not (same and whole and queries == k.shape[1]):
+            raise ValueError(
+                f"cu_seq_lens_q is {limits.tolist()}, but must rise from 0 to {batch * queries} "
+                "and equal cu_seq_lens_k, with no earlier tokens in the cache."
+            )
+        starts = torch.isin(torch.arange(batch * queries, device=q.device), limits.to(q.device))
+        starts = starts.view(batch, queries)
+    elif (
+        pattern.causal
+        and pattern.key_mask is None
+        and pattern.offset == 0
+        and positions is not None
+        and positions.shape in ((1, queries), (batch, queries))
+    ):
+        starts = (positions == 0).expand(batch, queries).clone()
+    else:
+        return None
+    starts[:, :1] = True
+    return starts if starts[:, 1:].any() else None

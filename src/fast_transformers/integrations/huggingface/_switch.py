@@ -1,0 +1,152 @@
+"""Switching a loaded model to one of our attentions, through transformers' two interfaces."""
+
+import copy
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from ...attention_registry import AttentionRegistry
+from ...builders import AttentionBuilder
+from ._attend import attend
+from ._masks import build_mask, read_pattern
+
+_IMPLEMENTATION = "fast_transformers"
+# Arguments with which some models change what attention computes.
+_UNSUPPORTED = {
+    "softcap": "a soft cap on its scores",
+    "s_aux": "attention sinks",
+    "sinks": "attention sinks",
+    "indices": "its own choice of keys",
+    "block_indices": "its own choice of keys",
+    "head_mask": "a head mask",
+    "cache": "a paged cache",
+    "output_attentions": "the attention weights",
+}
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+class _Choice:
+    """One layer's attention. It is no child module, so the model's state_dict does not change."""
+
+    def __init__(self, name: str, options: dict[str, Any], attention: Any = None) -> None:
+        self.name, self.options, self.attention = name, options, attention
+
+    def build(self, width: int) -> Any:
+        options = {"query_dimensions": width, **self.options}
+        return AttentionBuilder.from_dictionary(options).get(self.name)
+
+    def prepared(self, q: Tensor, training: bool, dropout: float) -> Any:
+        """The attention, in its layer's mode and with its layer's dropout."""
+        if self.attention is None:
+            self.attention = self.build(q.shape[3])
+        parts = list(self.attention.modules()) if isinstance(self.attention, nn.Module) else []
+        for part in parts:
+            part.training = training
+        if any(buffer.device != q.device for part in parts for buffer in part.buffers(False)):
+            self.attention.to(q.device)
+        if self.options.get("attention_dropout") is None:
+            dropouts = [part for part in parts if isinstance(part, nn.Dropout)]
+            if dropout and not dropouts:
+                raise ValueError(
+                    f"The model drops attention weights at a rate of {dropout}, but {self.name!r} "
+                    "has no dropout. To train without, pass attention_dropout=0 to use_attention."
+                )
+            for part in dropouts:
+                part.p, part.training = dropout, True
+        return self.attention
+
+
+def use_attention(model: _Model, name: str, **options: Any) -> _Model:
+    """Switch a loaded transformers model to a registered attention, in place.
+
+    Other models are left alone. `model.set_attn_implementation("sdpa")` switches back.
+
+    Args:
+        model: A PreTrainedModel whose layers use transformers' AttentionInterface.
+        name: Any type of AttentionBuilder that has no weights of its own.
+        options: That builder's options. The head width, the scale of the scores and the dropout
+            come from the model unless they are given here.
+
+    Returns:
+        `model`.
+    """
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    models = [module for module in modules if isinstance(module, PreTrainedModel)]
+    if not models:
+        raise TypeError(f"model is a {type(model).__name__}, but must be a PreTrainedModel.")
+    common = _common_attention(name, options)
+    for part in models:
+        # transformers itself would only log a warning, and carry on with the old attention.
+        if not part._can_set_attn_implementation():
+            raise ValueError(
+                f"{type(part).__name__} does not use transformers' AttentionInterface, so its "
+                "attention cannot be switched."
+            )
+    # The choice of attention is kept in the config, which other models may share.
+    copies: dict[int, Any] = {}
+    for module in modules:
+        for attribute, value in list(vars(module).items()):
+            if isinstance(value, PreTrainedConfig):
+                setattr(module, attribute, copy.deepcopy(value, copies))
+        vars(module)["_fast_attention"] = _Choice(name, options, common)
+    for part in models:
+        part.set_attn_implementation(_IMPLEMENTATION)
+    return model
+
+
+def _common_attention(name: str, options: dict[str, Any]) -> Any:
+    """One attention for all layers, or None if each needs its own, for its width and features."""
+    parts = name.replace(",", ":").split(":") if isinstance(name, str) else []
+    entries = [AttentionRegistry[part] for part in parts if part in AttentionRegistry]
+    if not any(getattr(kind, "needs_input", False) for kind, _ in entries):
+        attention = _Choice(name, options).build(width=64)  # This checks the name and options.
+        if not isinstance(attention, nn.Module) or not list(attention.parameters()):
+            return None if any("query_dimensions" in names for _, names in entries) else attention
+    raise ValueError(
+        f"{name!r} has weights of its own, which the model lacks. Choose a type without any, such "
+        'as "full", "local", "linear" or "improved-clustered".'
+    )
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    position_bias: Tensor | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    """Our entry in transformers' AttentionInterface: (N,H,L,·) tensors in, (N,L,H,D) out."""
+    choice = vars(module).get("_fast_attention")
+    if choice is None:
+        raise ValueError(
+            f"This {type(module).__name__} has the config of a switched model, but was not "
+            'switched itself. Call use_attention on its model, or set_attn_implementation("sdpa").'
+        )
+    for argument, meaning in _UNSUPPORTED.items():
+        if extras.get(argument) is not None and extras[argument] is not False:
+            raise ValueError(
+                f"The model asks for {meaning} ({argument}), which {choice.name!r} attention "
+                'cannot give it. Call model.set_attn_implementation("eager").'
+            )
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    if q.shape[0] == 1:  # Learnt queries serve the whole batch.
+        q = q.expand(k.shape[0], -1, -1, -1)
+    pattern = read_pattern(module, q, k, attention_mask, extras)
+    attention = choice.prepared(q, module.training, dropout)
+    scale = None if choice.options.get("softmax_temp") else scaling
+    return attend(attention, q, k, v, pattern, scale, position_bias), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(_IMPLEMENTATION, build_mask)
