@@ -17,7 +17,7 @@ from fast_transformers.builders import TransformerEncoderBuilder
 from fast_transformers.distributed import sequence_parallel
 from fast_transformers.masking import TriangularCausalMask
 
-VOCABULARY, WIDTH, HEADS, PERIOD = 32, 64, 4, 8
+VOCABULARY, WIDTH, HEADS = 32, 64, 4
 
 
 class LanguageModel(nn.Module):
@@ -31,7 +31,7 @@ class LanguageModel(nn.Module):
             query_dimensions=WIDTH // HEADS,
             value_dimensions=WIDTH // HEADS,
             feed_forward_dimensions=2 * WIDTH,
-            local_context=4 * PERIOD,
+            local_context=32,
             rotary=True,
             dropout=0,
             attention_dropout=0,
@@ -60,8 +60,8 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     for step in range(args.steps):
-        # A random phrase, over and over.
-        text = torch.randint(VOCABULARY, (2, PERIOD))[:, torch.arange(args.length + 1) % PERIOD]
+        # Counting in steps of 1, 2 or 3: the next token follows from the last two.
+        text = torch.randint(1, 4, (2, 1)) * torch.arange(args.length + 1) % VOCABULARY
         tokens, targets = (x.tensor_split(ranks, 1)[rank] for x in (text[:, :-1], text[:, 1:]))
         total = cross_entropy(model(tokens).flatten(0, 1), targets.flatten(), reduction="sum")
         share = total / text[:, 1:].numel()
