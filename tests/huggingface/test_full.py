@@ -67,7 +67,7 @@ def test_gradients(backend, family, checkpointing):
     model, inputs = build(family).train(), batch("right")
     ours = switched(model)
     if checkpointing:
-        ours.gradient_checkpointing_enable()
+        ours.activation_checkpointing_enable()
     assert_close(tiny.gradients(ours, inputs), tiny.gradients(model, inputs))
 
 
