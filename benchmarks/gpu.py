@@ -116,9 +116,10 @@ def main(arguments: list[str] | None = None) -> None:
     hardware = "Dry run" if options.dry_run else torch.cuda.get_device_name()
     title = f"{hardware}, torch {torch.__version__}, {dtype}, forward + backward, (N, L, H, E)"
 
+    # Shrunk to one shape, a dry run needs each name once.
+    tiny = dict.fromkeys(Work(work.name, (1, 4, 1, 16)) for work in WORKS)
     measurements = []
-    for work in WORKS:
-        work = work._replace(shape=(1, 4, 1, 16)) if options.dry_run else work
+    for work in tiny if options.dry_run else WORKS:
         row = f"{work.name} {work.shape}"
         inputs = random_inputs(work, device, dtype)
         for name, attention in contenders(work, device):

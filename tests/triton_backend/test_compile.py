@@ -51,9 +51,9 @@ def check(architecture, function, arguments, names):
         assert kernel.metadata.shared <= SHARED_MEMORY, (kernel.name, kernel.metadata.shared)
         assert re.search(rf"\.target sm_{architecture}a?\b", kernel.asm["ptx"])
         if kernel.name not in ("_row_dots", "_step"):
-            assert ("mma." in kernel.asm["ptx"] or "wgmma" in kernel.asm["ptx"]) == (
-                arguments["q"].dtype != torch.float32
-            ), f"{kernel.name} must use tensor cores just for 16-bit inputs"
+            assert ("mma." in kernel.asm["ptx"]) == (arguments["q"].dtype != torch.float32), (
+                f"{kernel.name} must use tensor cores just for 16-bit inputs"
+            )
 
 
 @architectures

@@ -4,7 +4,7 @@ from unittest.mock import patch
 import oracles
 import pytest
 import torch
-from triton_backend.cases import RULES, check_scan, moved, scan_arguments
+from triton_backend.cases import RULES, check_scan, moved, scan_arguments, scan_function
 
 from fast_transformers.functional import linear_attention
 
@@ -128,6 +128,14 @@ def test_nan_in_a_real_input_shows(device, name):
     arguments = scan_arguments("decayed", (1, 40, 40, 1, 1, 8, 8), torch.float16, stateful=False)
     arguments[name][0, 39 if name == "q" else 1] = torch.nan
     assert linear_attention(**moved(arguments, device))[0, 39].isnan().all()
+
+
+@pytest.mark.parametrize(("rule", "length"), [("global", 3), ("decayed delta", 5)])
+def test_results_are_whole_tensors_as_compilers_expect(device, rule, length):
+    arguments = moved(scan_arguments(rule, (1, length, 5, 1, 1, 4, 4)), device)
+    for name, x in oracles.evaluate(scan_function(arguments), arguments).items():
+        assert x.stride() == torch.empty(x.shape).stride(), name
+        assert x.untyped_storage().nbytes() == x.nbytes, name
 
 
 def test_no_keys_give_zero_even_without_eps(device):

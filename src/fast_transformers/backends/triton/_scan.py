@@ -21,6 +21,15 @@ def _lengthened(x: Tensor, length: int) -> Tensor:
     return x if x.shape[1] == length else pad(x, (0, 0) * (x.dim() - 2) + (0, length - x.shape[1]))
 
 
+def _copied(x: Tensor) -> Tensor:
+    """Autograd and compilers expect an operator's result to be a whole tensor, and no view."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _shortened(x: Tensor, length: int) -> Tensor:
+    return x if x.shape[1] == length else _copied(x[:, :length])
+
+
 def _squared(call: Scan) -> Scan:
     """The call with as many keys as queries, by padding the fewer."""
     if call.q.shape[1] == call.k.shape[1]:
@@ -43,7 +52,7 @@ def forward(call: Scan) -> Sequence[Tensor]:
     if call.return_state:
         memory.copy_(end[..., : plan.value_width])
         key_sum[...] = end[..., plan.value_width] if plan.has_key_sum else 0
-    return output[:, :length].contiguous(), memory, key_sum, denominators[:, :length].contiguous()
+    return _shortened(output, length), memory, key_sum, _shortened(denominators, length)
 
 
 def _through_normaliser(
@@ -130,13 +139,13 @@ def backward(
         D=plan.column_tile,
     )
     found = (
-        _through_unit_length(dq, plan.q)[:, : call.q.shape[1]],
-        _through_unit_length(dk, plan.k)[:, : call.k.shape[1]],
-        dv[:, : call.k.shape[1]],
+        _shortened(_through_unit_length(dq, plan.q), call.q.shape[1]),
+        _shortened(_through_unit_length(dk, plan.k), call.k.shape[1]),
+        _shortened(dv, call.k.shape[1]),
         d_decay.sum(3, keepdim=True) if d_decay is not None and per_head else d_decay,
         d_beta,
-        d_start[..., : plan.value_width],
-        d_start[..., plan.value_width].clone() if plan.has_key_sum else None,
+        _copied(d_start[..., : plan.value_width]),
+        _copied(d_start[..., plan.value_width]) if plan.has_key_sum else None,
     )
-    pairs = compress(zip(found, call, strict=False), needed)
-    return [gradient.to(x.dtype).contiguous() for gradient, x in pairs if gradient is not None]
+    pairs = compress(zip(found, call[:7], strict=True), needed)
+    return [d.to(x.dtype) for d, x in pairs if d is not None and x is not None]
