@@ -3,6 +3,7 @@
 import os
 import runpy
 import tempfile
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -25,7 +26,10 @@ def prepare_to_interpret():
     np.seterr(all="ignore")  # Both sides of a tl.where are computed.
     # torch.empty now gives NaN, which shows any element that a kernel fails to write.
     torch._C._set_deterministic_algorithms(True)
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    # Outside debug mode, these checks are computed for every int32 operation and then ignored.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
     # A call within a kernel patches triton.language anew, which is most of the interpreter's time.
     # Only Triton's own functions can see a module that the launch has not patched.
