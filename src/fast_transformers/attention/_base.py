@@ -35,11 +35,11 @@ class SoftmaxAttention(InnerAttention):
         self.dropout = nn.Dropout(attention_dropout)
 
     @property
-    def scale(self) -> float | None:
+    def _scale(self) -> float | None:
         """The functional layer's `scale`: None, meaning 1/√E, if softmax_temp is None or 0."""
         return self.softmax_temp or None
 
     @property
-    def dropout_rate(self) -> float:
+    def _dropout_rate(self) -> float:
         """The functional layer's `dropout`: 0 in eval mode."""
         return dropout_rate(self.dropout)

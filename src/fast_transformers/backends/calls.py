@@ -148,6 +148,25 @@ class TopKeys(NamedTuple):
     causal: bool
     top: int
 
+    def scoring(self) -> Softmax:
+        """The softmax call that has the same scores."""
+        return Softmax(
+            q=self.q,
+            k=self.k,
+            v=self.k,
+            mask=self.mask,
+            key_mask=self.key_mask,
+            cu_seqlens=None,
+            groups=None,
+            indices=None,
+            seed=None,
+            first=None,
+            last=0 if self.causal else None,
+            scale=1.0,
+            dropout=0.0,
+            self_bias=0.0,
+        )
+
     def validate(self) -> None:
         """Any values will do."""
 

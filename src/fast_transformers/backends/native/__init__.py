@@ -1,1 +1,66 @@
-"""The C++ kernels."""
+"""The C++ kernels, for float32, bfloat16 and float16 on a CPU."""
+
+import warnings
+from functools import cache
+from typing import Any
+
+import torch
+
+from ..calls import KMeans
+from . import _library
+from ._kernels import hash_bits, kmeans, scan, scan_backward, softmax, softmax_backward, top_keys
+
+__all__ = [
+    "hash_bits",
+    "instruction_set",
+    "kmeans",
+    "refusal",
+    "scan",
+    "scan_backward",
+    "softmax",
+    "softmax_backward",
+    "top_keys",
+    "unavailable",
+]
+
+LONGEST = 2**31 - 2**10  # Positions travel in 32-bit lanes, a whole tile at a time.
+
+
+@cache
+def unavailable() -> str | None:
+    """Why the kernels cannot run here, or None if they can."""
+    try:
+        _library.active()
+    except _library.Unavailable as error:
+        return str(error)
+    return None
+
+
+def instruction_set() -> str:
+    """The build in use: "avx512", "avx2" or "baseline"."""
+    return _library.active().name
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"fast_transformers runs on its slower portable back end, because {reason}.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def refusal(call: Any) -> str | None:
+    """Why no kernel can serve this call, or None if one can."""
+    first = call[0]
+    if not first.is_cpu:
+        return f"the tensors are on {first.device}, not on the CPU"
+    if first.dtype == torch.float64:
+        return "it takes float32, bfloat16 and float16, not float64"
+    if reason := unavailable():
+        _warn_once(reason)
+        return reason
+    length = first.shape[2] if isinstance(call, KMeans) else getattr(call, "k", first).shape[1]
+    if max(length, first.shape[1]) > LONGEST:
+        return f"it takes at most {LONGEST:,} positions"
+    return None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..calls import HashBits, KMeans, Softmax, TopKeys
+from ..calls import HashBits, KMeans, TopKeys
 from ._autograd import without_autocast
 from ._softmax import block_scores, blocks
 
@@ -12,22 +12,7 @@ _DISTANCES_PER_BLOCK = 1 << 22
 
 
 def top_keys(call: TopKeys) -> tuple[Tensor]:
-    scoring = Softmax(
-        q=call.q,
-        k=call.k,
-        v=call.k,
-        mask=call.mask,
-        key_mask=call.key_mask,
-        cu_seqlens=None,
-        groups=None,
-        indices=None,
-        seed=None,
-        first=None,
-        last=0 if call.causal else None,
-        scale=1.0,
-        dropout=0.0,
-        self_bias=0.0,
-    )
+    scoring = call.scoring()
     pieces = []
     with without_autocast(call.q):
         for block in blocks(scoring):

@@ -1,0 +1,80 @@
+// Float matrices in a thread's own memory, whose rows are padded to whole vectors.
+#pragma once
+
+#include <memory>
+#include <new>
+
+#include "vector_math.h"
+
+struct Matrix {
+  float* data;
+  Index stride;
+
+  float* operator[](Index row) const { return data + row * stride; }
+  Matrix from(Index row, Index column) const { return {(*this)[row] + column, stride}; }
+};
+
+// A matrix that owns its memory. It starts uninitialised.
+class Buffer : public Matrix {
+  static constexpr Index kLine = 16;  // Floats in a cache line.
+  Index size_;
+  std::unique_ptr<float[]> memory_;
+
+  // Rows at a large power of two apart would compete for the same few cache sets.
+  static Index stride_for(Index columns) {
+    const Index padded = whole_vectors(columns);
+    return padded % 128 == 0 ? padded + kLine : padded;
+  }
+
+ public:
+  Buffer(Index rows, Index columns) : Matrix{nullptr, stride_for(columns)} {
+    if (rows && stride > (Index{1} << 58) / rows) throw std::bad_alloc();
+    size_ = rows * stride;
+    if (!size_) return;
+    memory_.reset(new float[size_ + kLine - 1]);
+    data = memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) / sizeof(float) % kLine;
+  }
+
+  void clear() {
+    if (size_) std::memset(data, 0, size_ * sizeof(float));
+  }
+  void clear(Index rows) {
+    if (size_) std::memset(data, 0, rows * stride * sizeof(float));
+  }
+  void copy(const Buffer& other) {
+    if (size_) std::memcpy(data, other.data, size_ * sizeof(float));
+  }
+};
+
+// The left factor of a product. Its entries are read one by one, so any layout will do.
+struct Left {
+  const float* data;
+  Index row_stride, depth_stride;
+  // Zeros above or below the diagonal, which the product need not visit.
+  enum Shape { kDense, kLower, kUpper } shape = kDense;
+};
+
+inline Left plain(Matrix a, Left::Shape shape = Left::kDense) {
+  return {a.data, a.stride, 1, shape};
+}
+inline Left transposed(Matrix a, Left::Shape shape = Left::kDense) {
+  return {a.data, 1, a.stride, shape};
+}
+
+// What a product does with the matrix that it lands on.
+struct Onto {
+  enum Mode { kOverwrite, kAdd, kScaleRows, kScaleColumns } mode;
+  const float* factors = nullptr;
+};
+constexpr Onto kOverwrite{Onto::kOverwrite}, kAdd{Onto::kAdd};
+
+struct Extent {
+  Index rows, columns, depth;
+};
+
+// c (rows x columns) = a (rows x depth) b (depth x columns), on whole vectors of columns.
+void matmul(Matrix c, Onto onto, Left a, Matrix b, Extent extent);
+
+// target = the transpose of source (rows x columns), on whole blocks of kLanes x kLanes.
+// Lanes beyond `rows` become zero.
+void transpose(Matrix target, Matrix source, Index rows, Index columns);
