@@ -122,6 +122,6 @@ class TopKeyClustering(QueryClustering):
             topk=self.topk,
             causal=self.always_causal,
             key_mask=key_mask,
-            scale=self.scale,
-            dropout=self.dropout_rate,
+            scale=self._scale,
+            dropout=self._dropout_rate,
         )

@@ -51,8 +51,8 @@ class ExactSoftmax(SoftmaxAttention):
             offset=offset,
             key_mask=masks.key_mask,
             mask=masks.mask,
-            scale=self.scale,
-            dropout=self.dropout_rate,
+            scale=self._scale,
+            dropout=self._dropout_rate,
         )
 
     def _weights(self, queries: Tensor, keys: Tensor, masks: Masks, offset: int = 0) -> Tensor:
@@ -64,7 +64,7 @@ class ExactSoftmax(SoftmaxAttention):
             offset=offset,
             key_mask=masks.key_mask,
             mask=masks.mask,
-            scale=self.scale,
+            scale=self._scale,
         )
 
 

@@ -36,5 +36,5 @@ class ClusteredAttention(QueryClustering):
         key_mask = self._key_mask(queries, keys, attn_mask, key_lengths)
         clusters = self._cluster(queries, query_lengths)
         return clustered_attention(
-            clusters, keys, values, key_mask=key_mask, scale=self.scale, dropout=self.dropout_rate
+            clusters, keys, values, key_mask=key_mask, scale=self._scale, dropout=self._dropout_rate
         )

@@ -44,8 +44,8 @@ class ExactTopKAttention(SoftmaxAttention):
             keys,
             values,
             topk=self.topk,
-            scale=self.scale,
-            dropout=self.dropout_rate,
+            scale=self._scale,
+            dropout=self._dropout_rate,
             **masks._asdict(),
         )
 
@@ -58,4 +58,4 @@ class ExactTopKAttention(SoftmaxAttention):
     ) -> Tensor:
         """The (N, H, L, S) weights, before dropout, that `forward` gives the values."""
         masks = resolve_masks(queries, keys, attn_mask, key_lengths)
-        return topk_weights(queries, keys, topk=self.topk, scale=self.scale, **masks._asdict())
+        return topk_weights(queries, keys, topk=self.topk, scale=self._scale, **masks._asdict())

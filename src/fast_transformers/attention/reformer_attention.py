@@ -73,7 +73,7 @@ class ReformerAttention(SoftmaxAttention):
             bits=self.bits,
             rounds=self.rounds,
             masked=self.masked,
-            scale=self.scale,
-            dropout=self.dropout_rate,
+            scale=self._scale,
+            dropout=self._dropout_rate,
             **masks._asdict(),
         )

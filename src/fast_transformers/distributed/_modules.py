@@ -111,8 +111,8 @@ def _softmax(
         causal=masks.causal,
         window=attention.window(),
         key_mask=masks.key_mask,
-        scale=attention.scale,
-        dropout=attention.dropout_rate,
+        scale=attention._scale,
+        dropout=attention._dropout_rate,
         group=group,
     )
 

@@ -97,8 +97,8 @@ def _exact(
         offset=pattern.offset,
         key_mask=key_mask,
         mask=mask,
-        scale=attention.scale or scale,
-        dropout=attention.dropout_rate,
+        scale=attention._scale or scale,
+        dropout=attention._dropout_rate,
         cu_seqlens=limits,
     ).view(shape)
 
