@@ -1,0 +1,66 @@
+# Each target sets up what it needs in .venv. PYTHON picks the interpreter, and ARGS goes to the
+# demo, pytest or the benchmark: make demo ARGS="--attention delta"
+PYTHON ?= python3
+WORKERS ?= 2
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+EDITABLE := $(INSTALL) --no-build-isolation --editable . --config-settings build-dir=build/kernels
+# A stamp file for each finished step. They live in .venv, and so vanish with it.
+DONE := .venv/done
+CPP := $(wildcard csrc/* scripts/*.cpp)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint docs bench peers
+
+demo: $(DONE)/package
+	$(BIN)/fast-transformers demo $(ARGS)
+
+# Idle OpenMP threads would otherwise spin on the core that the other worker needs.
+test: $(DONE)/package $(DONE)/test
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
+
+# mypy reads the annotations of the optional dependencies, which come with the tests.
+lint: $(DONE)/package $(DONE)/test $(DONE)/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+docs: $(DONE)/docs
+	$(BIN)/mkdocs build --strict
+
+bench: $(DONE)/package
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+peers: build/peers/fast_transformers
+
+# The original, for the benchmark. It compiles for minutes, and for CUDA too if it finds nvcc.
+WITHOUT_NVCC = $$(IFS=:; for d in $$PATH; do [ -x "$$d/nvcc" ] || printf %s: "$$d"; done)
+build/peers/fast_transformers: | $(DONE)/package
+	$(INSTALL) setuptools wheel
+	PATH="$(WITHOUT_NVCC)$(BIN)" $(INSTALL) --no-deps --no-build-isolation --target build/peers \
+		pytorch-fast-transformers==0.4.0
+
+$(DONE)/venv:
+	$(PYTHON) -m venv .venv
+	$(INSTALL) "pip>=25.1"
+	@mkdir -p $(DONE) && touch $@
+
+$(DONE)/build $(DONE)/test $(DONE)/lint $(DONE)/docs: $(DONE)/venv pyproject.toml constraints.txt
+	$(INSTALL) --group $(@F)
+	@touch $@
+
+# If the kernels do not compile, show why, go on without them, and try again next time.
+$(DONE)/package: $(DONE)/build CMakeLists.txt csrc $(wildcard csrc/*) $(shell find src -name __init__.py)
+	@echo "Installing the package and compiling its kernels."
+	@if FAST_TRANSFORMERS_REQUIRE_KERNELS=1 $(EDITABLE); then touch $@; \
+		else rm -rf build/kernels && $(EDITABLE) --config-settings wheel.cmake=false; fi
+
+# A CUDA build of torch brings its own Triton. Beside a CPU build, test the oldest that we support.
+$(DONE)/test: $(DONE)/triton
+$(DONE)/triton: | $(DONE)/package
+	$(BIN)/python -m pip show --quiet triton 2>/dev/null || \
+		$(INSTALL) "triton==3.6.0; sys_platform == 'linux'"
+	@touch $@
