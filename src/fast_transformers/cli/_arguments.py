@@ -2,12 +2,17 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from .. import backends
 from ._terminal import BadArgument
 
-CAUSAL_TYPES = ("causal-linear", "retention", "gated-linear", "delta", "local", "full")
+CAUSAL_TYPES = "full", "local", "causal-linear", "retention", "gated-linear", "delta"
+BIDIRECTIONAL_TYPES = "full", "local", "linear", "clustered", "improved-clustered", "reformer"
+_DTYPES = "float32", "bfloat16", "float16", "float64"
+_LENGTHS = 512, 1024, 2048, 4096, 8192, 16384
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,22 +32,50 @@ def _whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     return convert
 
 
+def _option(
+    parser: argparse.ArgumentParser, flag: str, metavar: str, default: Any, about: str, **more: Any
+) -> None:
+    """An option with a value. Numbers are whole and positive unless `type` says otherwise."""
+    values = default if isinstance(default, tuple) else [default]
+    if isinstance(values[0], int):
+        more.setdefault("type", _whole(1))
+    if "choices" in more:
+        about += ": %(choices)s"
+    if default is not None:
+        about += f" (default: {' '.join(map(str, values))})"
+    parser.add_argument(flag, metavar=metavar, default=default, help=about, **more)
+
+
 def _add_demo(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--text", type=Path, metavar="FILE", help="a text file (default: Python's own manual)")
-    add(
-        "--attention",
-        choices=CAUSAL_TYPES,
-        default=CAUSAL_TYPES[0],
-        metavar="NAME",
-        help="%(choices)s (default: %(default)s)",
-    )
-    add(
-        "--length", type=_whole(1), default=2048, metavar="L", help="context in bytes (%(default)s)"
-    )
-    add("--steps", type=_whole(1), default=600, metavar="N", help="training steps (%(default)s)")
-    add("--seed", type=_whole(0, 2**63 - 1), default=0, metavar="S", help="(default: 0)")
-    add("--device", default="cpu", metavar="D", help="a torch device (default: cpu)")
+    option = partial(_option, parser)
+    option("--text", "FILE", None, "a text file (default: Python's own manual)", type=Path)
+    option("--attention", "NAME", "causal-linear", "a causal type", choices=CAUSAL_TYPES)
+    option("--length", "L", 2048, "the context, in bytes")
+    option("--steps", "N", 1500, "training steps")
+    option("--seed", "S", 0, "for the weights, the data and the sample", type=_whole(0, 2**64 - 1))
+    option("--device", "D", "cpu", "a torch device")
+
+
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    option, switch = partial(_option, parser), partial(parser.add_argument, action="store_true")
+    usual = f"{' '.join(BIDIRECTIONAL_TYPES)}; with --causal: {' '.join(CAUSAL_TYPES)}"
+    option("--types", "NAME", None, f"attention types (default: {usual})", nargs="+")
+    option("--lengths", "L", _LENGTHS, "sequence lengths", nargs="+")
+    option("--batch", "N", 1, "sequences in a batch")
+    option("--heads", "H", 8, "attention heads", type=_whole(1, 2**16))
+    option("--width", "E", 64, "the width of one head", type=_whole(1, 2**16))
+    option("--dtype", "TYPE", "float32", "of the inputs", choices=_DTYPES)
+    option("--device", "D", "cpu", "a torch device")
+    option("--backend", "NAME", None, "force a back end", choices=backends.NAMES)
+    switch("--causal", help="measure causal attention")
+    switch("--train", help="measure the backward pass too")
+    option("--local-context", "C", 128, "the window of local attention")
+    option("--clusters", "C", 100, "for the clustered types")
+    option("--topk", "K", 32, "for exact-topk and the improved clustered types")
+    limit = "skip a type from the length whose measurement takes longer"
+    option("--time-limit", "SECONDS", 30, limit, type=_whole(1, 86400))
+    switch("--json", dest="as_json", help="print JSON in place of the table")
+    option("--plot", "FILE", None, "also draw a .png, .svg or .pdf; needs matplotlib", type=Path)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -53,5 +86,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         return commands.add_parser(name, help=summary, description=summary)
 
     _add_demo(command("demo", "Train a small byte-level language model, and sample from it."))
+    _add_bench(command("bench", "Measure the time and memory of attention types beside SDPA."))
     command("info", "Show versions, threads and back ends.")
     return parser.parse_args(argv)

@@ -16,10 +16,10 @@ def find_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def backend_on(device: torch.device) -> str:
+def backend_on(device: torch.device, dtype: torch.dtype = torch.float32) -> str:
     """The back end that calls on this device get by default, such as "native (avx512)"."""
     try:
-        if device.type == "cpu" and not native.unavailable():
+        if device.type == "cpu" and dtype != torch.float64 and not native.unavailable():
             return f"native ({native.instruction_set()})"
     except ValueError as error:  # A misspelt FAST_TRANSFORMERS_ISA.
         raise Failure(str(error)) from error
