@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := $(INSTALL) --no-build-isolation --editable . --config-settings build-dir=build/kernels
 # A stamp file for each finished step. They live in .venv, and so vanish with it.
 DONE := .venv/done
-CPP := $(wildcard csrc/* scripts/*.cpp)
+CPP := $(wildcard csrc/* scripts/*/*.cpp)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint docs bench peers
