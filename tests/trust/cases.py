@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import oracles
 import torch
-
 from trust.harness import KERNELS, guarded, running_on
 
 

@@ -1,7 +1,6 @@
 """Drawn calls match the float64 oracle, forward and backward, on every set of kernels."""
 
 from hypothesis import given
-
 from trust.drawing import percent_of_calls
 from trust.valid_calls import delta_calls, gathered_calls, linear_calls, softmax_calls
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import oracles
 import torch
 from hypothesis import strategies as st
+from trust.cases import Case
+from trust.drawing import DTYPES, LENGTHS, WIDTHS, Drawer
 
 from fast_transformers import use_backend
 from fast_transformers.functional import delta_attention, linear_attention, softmax_attention
 from fast_transformers.functional._softmax import gathered_attention
-from trust.cases import Case
-from trust.drawing import DTYPES, LENGTHS, WIDTHS, Drawer
 
 
 class Sizes(NamedTuple):
