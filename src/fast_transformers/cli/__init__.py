@@ -20,16 +20,36 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        options = vars(parse(argv))
-        # Torch takes seconds to load: --help should not wait for it, and Ctrl-C may come then.
-        import_module(f"{__name__}._{options.pop('command')}").run(**options)
+        _run(argv)
     except Failure as failure:
-        print(f"fast-transformers: {one_line(str(failure))}", file=sys.stderr)
+        _complain(failure)
         return failure.status
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        # Python flushes once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return _PIPE_CLOSED
+    except OSError as error:  # Such as output to a full disk.
+        _complain(error)
+        _discard_output()
+        return Failure.status
     return 0
+
+
+def _run(argv: Sequence[str] | None) -> None:
+    try:
+        options = vars(parse(argv))
+        # Torch takes seconds to load: --help should not wait for it, and Ctrl-C may come then.
+        import_module(f"{__name__}._{options.pop('command')}").run(**options)
+    finally:
+        print(end="", flush=True)  # argparse hides its own failures to write.
+
+
+def _complain(error: Exception) -> None:
+    print(f"fast-transformers: {one_line(str(error))}", file=sys.stderr)
+
+
+def _discard_output() -> None:
+    """Python flushes once more as it exits, and would fail again."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())

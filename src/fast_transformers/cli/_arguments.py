@@ -11,6 +11,7 @@ from ._terminal import BadArgument
 
 CAUSAL_TYPES = "full", "local", "causal-linear", "retention", "gated-linear", "delta"
 BIDIRECTIONAL_TYPES = "full", "local", "linear", "clustered", "improved-clustered", "reformer"
+DEMO_STEPS = 2200
 _DTYPES = "float32", "bfloat16", "float16", "float64"
 _LENGTHS = 512, 1024, 2048, 4096, 8192, 16384
 
@@ -51,7 +52,8 @@ def _add_demo(parser: argparse.ArgumentParser) -> None:
     option("--text", "FILE", None, "a text file (default: Python's own manual)", type=Path)
     option("--attention", "NAME", "causal-linear", "a causal type", choices=CAUSAL_TYPES)
     option("--length", "L", 2048, "the context, in bytes")
-    option("--steps", "N", 1500, "training steps")
+    steps = f"training steps (default: {DEMO_STEPS}, or fewer for a short text)"
+    option("--steps", "N", None, steps, type=_whole(1))
     option("--seed", "S", 0, "for the weights, the data and the sample", type=_whole(0, 2**64 - 1))
     option("--device", "D", "cpu", "a torch device")
 

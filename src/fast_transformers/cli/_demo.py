@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 
@@ -9,45 +10,109 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from ..backends import use_backend
+from ._arguments import DEMO_STEPS
 from ._machine import backend_on, find_device
+from ._memory import within_memory
 from ._model import BYTES, ByteModel
 from ._terminal import Failure, one_line, printable, progress_bar
 from ._text import python_manual, read_text
 
+_TOKENS_PER_STEP = 2048  # A shorter context is made up for by a larger batch.
+_LEARNING_RATE, _WARM_UP_STEPS = 1e-2, 20
+_MOST_PASSES = 12  # After more, the model learns a short text by heart.
+_LEAST_HELD_OUT, _MOST_HELD_OUT = 64, 2**16
+_SAMPLE_BYTES, _TEMPERATURE = 400, 0.6
 
-def run(text: Path | None, attention: str, length: int, steps: int, seed: int, device: str) -> None:
+
+def run(
+    text: Path | None, attention: str, length: int, steps: int | None, seed: int, device: str
+) -> None:
     where = find_device(device)
+    backend = backend_on(where)
     name = "Python's manual" if text is None else str(text)
     data = python_manual() if text is None else read_text(text)
-    tokens = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(where)
-    cut = len(tokens) - min(len(tokens) // 10, 2**16)
-    training, held_out = tokens[:cut], tokens[cut:]
-    if cut <= length or len(held_out) < 2:
-        raise Failure(f"{name} is too short: {len(data)} bytes, for a --length of {length}")
+    training, held_out = (part.to(where) for part in split(data, length, name))
+    steps = steps or min(DEMO_STEPS, math.ceil(_MOST_PASSES * len(training) / _TOKENS_PER_STEP))
     torch.manual_seed(seed)
     model = ByteModel(attention).to(where)
-    print(f"backend: {backend_on(where)}")
-    print(f"text: {one_line(name)}, {len(data):,} bytes")
-    optimizer = torch.optim.AdamW(model.parameters(), 4e-3, betas=(0.9, 0.95), fused=True)
+    parameters = sum(p.numel() for p in model.parameters())
+    print(f"backend: {backend}")
+    print(f"text: {one_line(name)}, {len(data):,} bytes, the last {len(held_out):,} held out")
+    print(f"model: {attention} attention, context {length:,}, {parameters:,} parameters")
+
+    # Once asked for, the kernels cannot fall back unseen, so the first line is true.
+    chosen = use_backend("native") if backend.startswith("native") else nullcontext()
+    try:
+        with chosen, within_memory(where):
+            speed = train(model, training, length, steps)
+            print(f"training: {steps:,} steps, {speed:,.0f} tokens per second")
+            bits = bits_per_byte(model.eval(), held_out, length)
+            baseline = unigram_bits_per_byte(training, held_out)
+            print(f"held-out bits per byte: {bits:.3f} (unigram baseline: {baseline:.3f})")
+            drawn = model.generate(held_out[None, -length:].long(), _TEMPERATURE)
+            sample = bytes(int(byte) for byte, _ in islice(drawn, _SAMPLE_BYTES))
+    except MemoryError as error:
+        raise Failure(f"out of memory: try a --length below {length}") from error
+    print(f"sample, one token at a time:\n\n{printable(sample)}")
+
+
+def split(data: bytes, length: int, name: str) -> tuple[Tensor, Tensor]:
+    """The bytes to train on, and the last tenth or so to test on."""
+    held_out = min(max(len(data) // 10, _LEAST_HELD_OUT), _MOST_HELD_OUT)
+    if len(data) - held_out <= length:
+        raise Failure(
+            f"{name} is too short: it has {len(data):,} bytes, of which {held_out:,} are held "
+            f"out, and the rest must exceed --length ({length})"
+        )
+    tokens = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    return tokens[:-held_out], tokens[-held_out:]
+
+
+def train(model: ByteModel, text: Tensor, length: int, steps: int) -> float:
+    """Train on random windows of the text, and give the tokens per second."""
+    windows = text.unfold(0, length + 1, 1)
+    batch = _batch_size(length)
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     start = time.perf_counter()
     with progress_bar() as bar:
-        for step in bar.track(range(steps), description="training"):
-            optimizer.param_groups[0]["lr"] = 4e-3 * min((step + 1) / 20, 1 - step / steps)
-            first = int(torch.randint(cut - length, ()))
+        task = bar.add_task("training", total=steps)
+        for step in range(steps):
+            rate = min((step + 1) / _WARM_UP_STEPS, 1, 1.5 * (1 - step / steps))
+            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * rate
             optimizer.zero_grad()
-            _loss(model, training[first : first + length + 1]).mean().backward()
+            bits = _bits(model, windows[torch.randint(len(windows), (batch,))]).mean()
+            bits.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
             optimizer.step()
-    print(f"training: {steps * length / (time.perf_counter() - start):,.0f} tokens per second")
-    with torch.no_grad():
-        starts = range(0, len(held_out) - 1, length)
-        nats = torch.cat([_loss(model, held_out[i : i + length + 1]) for i in starts]).mean()
-    counts = training.bincount(minlength=BYTES) + 1
-    unigram = -(counts / counts.sum()).log2()[held_out[1:].long()].mean()
-    print(f"held-out bits per byte: {nats / math.log(2):.3f} (unigram baseline: {unigram:.3f})")
-    drawn = islice(model.generate(held_out[None, :64].long(), 0.7), 400)
-    print(f"sample:\n{printable(bytes(int(byte) for byte, _ in drawn))}")
+            status = f"training, {bits.item():.2f} bits per byte"
+            bar.update(task, advance=1, description=status, refresh=step % 5 == 0)
+    return steps * batch * length / (time.perf_counter() - start)
 
 
-def _loss(model: ByteModel, window: Tensor) -> Tensor:
-    window = window.long()
-    return cross_entropy(model(window[None, :-1])[0], window[1:], reduction="none")
+@torch.no_grad()
+def bits_per_byte(model: ByteModel, text: Tensor, length: int) -> float:
+    """The mean cost of every byte but the first, read in windows of `length`."""
+    length = min(length, len(text) - 1)
+    whole = text.unfold(0, length + 1, length)
+    batches = list(whole.split(_batch_size(length)))
+    if len(rest := text[len(whole) * length :]) > 1:
+        batches.append(rest[None])
+    return float(torch.cat([_bits(model, batch) for batch in batches]).mean())
+
+
+def unigram_bits_per_byte(training: Tensor, held_out: Tensor) -> float:
+    """The same for a model that knows only how common each byte is, with add-one smoothing."""
+    counts = training.cpu().bincount(minlength=BYTES) + 1
+    return float((counts.sum() / counts).log2()[held_out[1:].cpu().long()].mean())
+
+
+def _batch_size(length: int) -> int:
+    return max(_TOKENS_PER_STEP // length, 1)
+
+
+def _bits(model: ByteModel, windows: Tensor) -> Tensor:
+    """Windows (N, L + 1) give the cost of each byte after their first: (N · L,)."""
+    windows = windows.long()
+    logits = model(windows[:, :-1]).flatten(0, 1)
+    return cross_entropy(logits, windows[:, 1:].flatten(), reduction="none") / math.log(2)

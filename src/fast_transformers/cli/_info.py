@@ -21,6 +21,7 @@ def _availability(reason: str | None) -> str:
 
 
 def run() -> None:
+    backend = backend_on(torch.device("cpu"))
     print(f"fast-transformers-next: {_version('fast-transformers-next')}")
     print(f"python: {platform.python_version()}")
     print(f"torch: {torch.__version__}")
@@ -28,7 +29,7 @@ def run() -> None:
     print(f"threads: {torch.get_num_threads()}")
     for index in range(torch.cuda.device_count()):
         print(f"cuda:{index}: {torch.cuda.get_device_name(index)}")
-    print(f"backend: {backend_on(torch.device('cpu'))}")
+    print(f"backend: {backend}")
     print("portable: available")
     print(f"native: {_availability(native.unavailable())}")
     print(f"triton: {_availability(triton.unavailable())}")

@@ -10,24 +10,29 @@ from ..masking import TriangularCausalMask
 from ..utils import to_recurrent
 
 BYTES = 256
-RECENT = 8
-WIDTH, HEADS, LAYERS = 128, 4, 2
+# Within a minute's arithmetic, a small model taking many steps learns the most.
+WIDTH, HEADS, LAYERS = 64, 2, 2
+RECENT, BYTE_WIDTH = 6, 24
 
 
 class ByteModel(nn.Module):
-    """A causal transformer whose input at each position is made from the last RECENT bytes."""
+    """A causal transformer whose input at each position is made from the last RECENT bytes.
+
+    That gives it word order without a position code. Linear attention averages over its whole
+    context, and would need far longer to single out the previous byte by itself.
+    """
 
     def __init__(self, attention: str) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(BYTES, 32)
-        self.merge = nn.Linear(32 * RECENT, WIDTH)
+        self.embedding = nn.Embedding(BYTES, BYTE_WIDTH)
+        self.merge = nn.Linear(RECENT * BYTE_WIDTH, WIDTH)
         self.encoder = TransformerEncoderBuilder.from_kwargs(
             attention_type=attention,
             n_layers=LAYERS,
             n_heads=HEADS,
             query_dimensions=WIDTH // HEADS,
             value_dimensions=WIDTH // HEADS,
-            feed_forward_dimensions=2 * WIDTH,
+            feed_forward_dimensions=3 * WIDTH,
             activation="swiglu",
             norm_first=True,
             dropout=0.0,
@@ -50,7 +55,7 @@ class ByteModel(nn.Module):
 
     @torch.no_grad()
     def generate(self, prompt: Tensor, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
-        """Continue prompts (N, L) without end: each byte (N, 1), and the logits it was drawn from."""
+        """Continue prompts (N, L) without end: each byte (N, 1), and its logits (N, BYTES)."""
         twin = to_recurrent(self.encoder)
         outputs, state = twin.prefill(self.embed(prompt))
         output, recent = outputs[:, -1], prompt

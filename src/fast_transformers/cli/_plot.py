@@ -1,5 +1,6 @@
 """The picture of `bench --plot`. Matplotlib is optional, so it is imported late."""
 
+import math
 from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
@@ -46,11 +47,7 @@ def draw(results: list[Result], caption: str) -> "Figure":
 
     figure = Figure(figsize=(11, 4.8), layout="constrained")
     figure.suptitle(caption[0].upper() + caption[1:], fontsize=11)
-    time, memory = figure.subplots(1, 2)
-    lengths = sorted({r.length for r in results})
-    _label(time, lengths, "time per call (ms)")
-    _label(memory, lengths, "peak memory beyond the inputs (MiB)")
-
+    time, memory = figure.subplots(1, 2, sharex=True)
     styles = zip(cycle(_COLOURS), cycle(_MARKERS))
     for name in dict.fromkeys(r.attention for r in results):
         rows = [r for r in results if r.attention == name]
@@ -69,16 +66,27 @@ def draw(results: list[Result], caption: str) -> "Figure":
             (memory, {r.length: r.peak_bytes / 2**20 for r in rows if r.peak_bytes}),
         ):
             axes.plot(list(values), list(values.values()), **style)
+    _label(time, "time per call (ms)")
+    _label(memory, "peak memory beyond the inputs (MiB)")
     figure.legend(handles=list(time.lines), loc="outside right center", frameon=False)
     return figure
 
 
-def _label(axes: Any, lengths: list[int], quantity: str) -> None:
-    axes.set(xscale="log", yscale="log", xlabel="sequence length (tokens)", ylabel=quantity)
-    axes.set_xlim(lengths[0] / 1.2, lengths[-1] * 1.2)
-    ticks = lengths[:: 1 + (len(lengths) - 1) // 7]  # More would overlap.
-    axes.set_xticks(ticks, [f"{length:,}" for length in ticks])
-    axes.set_xticks([], minor=True)
+def _label(axes: Any, quantity: str) -> None:
+    axes.set(xlabel="sequence length (tokens)", ylabel=quantity)
+    values = [y for line in axes.lines for y in line.get_ydata()]
+    if not values:
+        axes.set_yticks([])
+        axes.text(0.5, 0.5, "not measured", ha="center", transform=axes.transAxes)
+        return
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log")
+    # Whole decades, so that at least two ticks have a label.
+    lowest, highest = math.log10(min(values) / 1.1), math.log10(max(values) * 1.1)
+    axes.set_ylim(10.0 ** math.floor(lowest), 10.0 ** math.ceil(highest))
+    axes.xaxis.get_major_locator().set_params(numticks=7)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.yaxis.set_major_formatter("{x:,g}")
+    axes.yaxis.set_minor_formatter("")
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

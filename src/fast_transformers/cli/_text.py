@@ -6,16 +6,19 @@ from pydoc_data.topics import topics
 
 from ._terminal import Failure
 
-LARGEST_FILE = 100 * 2**20
+# The demo trains on a few MiB, so a larger file is more likely a mistake than a need.
+LARGEST_FILE = 64 * 2**20
 
 
 def python_manual() -> bytes:
-    return "\n".join(dict.fromkeys(topics.values())).encode()
+    """Each paragraph once: topics overlap, and the held-out part must be new to the model."""
+    paragraphs = "\n".join(topics.values()).split("\n\n")
+    return "\n\n".join(dict.fromkeys(paragraphs)).encode()
 
 
 def read_text(path: Path) -> bytes:
     """The same bytes for the same text, whatever its encoding and line ends."""
-    import charset_normalizer
+    import chardet  # Slow to load, and only a user's own file needs it.
 
     try:
         with path.open("rb") as file:
@@ -24,10 +27,16 @@ def read_text(path: Path) -> bytes:
         raise Failure(f"cannot read {path}: {error.strerror}") from error
     if len(data) > LARGEST_FILE:
         raise Failure(f"{path} is larger than {LARGEST_FILE >> 20} MiB; give a part of it")
-    decoded = charset_normalizer.from_bytes(data).best()
-    if decoded is None:
-        raise Failure(f"{path} is not text in any known encoding")
-    text = "\n".join(unicodedata.normalize("NFC", str(decoded)).splitlines()).strip()
+    encoding = chardet.detect(
+        data, max_bytes=LARGEST_FILE, prefer_superset=True, compat_names=False
+    )["encoding"]
+    try:
+        text = data.decode(encoding) if encoding else None
+    except UnicodeDecodeError as error:
+        raise Failure(f"{path} is not valid {encoding} at byte {error.start:,}") from error
+    if text is None or "\0" in text:
+        raise Failure(f"{path} holds binary data or control codes, but must be plain text")
+    text = "\n".join(unicodedata.normalize("NFC", text).splitlines()).strip()
     if not text:
         raise Failure(f"{path} is empty")
-    return text.encode()
+    return f"{text}\n".encode()
