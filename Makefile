@@ -54,7 +54,7 @@ $(DONE)/build $(DONE)/test $(DONE)/lint $(DONE)/docs: $(DONE)/venv pyproject.tom
 
 # If the kernels do not compile, show why, go on without them, and try again next time.
 $(DONE)/package: $(DONE)/build CMakeLists.txt csrc $(wildcard csrc/*) $(shell find src -name __init__.py)
-	@echo "Installing the package and compiling its kernels."
+	@echo "Installing the package with torch, and compiling its kernels. This takes a few minutes."
 	@if FAST_TRANSFORMERS_REQUIRE_KERNELS=1 $(EDITABLE); then touch $@; \
 		else rm -rf build/kernels && $(EDITABLE) --config-settings wheel.cmake=false; fi
 
