@@ -73,9 +73,26 @@ class Case:
         results = oracles.leaves(self.function(**self.arguments))
         return {f"result {index}": x for index, x in enumerate(results)}
 
+    def cancelling_terms(self, output):
+        """The size of the terms that cancel in the gradients of normalised weights, by input.
+
+        A score's gradient is weight · (dy·v − dy·y), and a kernel has only the rounded y. So in 16
+        bits its error follows the size of dy·y, even where the difference is 0.
+        """
+        q, mask, dy = self.arguments["q"], self.arguments.get("mask"), self.cotangents[0]
+        normalized = self.arguments.get("normalize", "beta" not in self.arguments)
+        if q.dtype == torch.float32 or not normalized or dy is None or not output.numel():
+            return {}
+        size = (dy * output).norm(dim=3).max().item()
+        sizes = dict.fromkeys(("dq", "dk"), size * 3 / max(q.shape[3], 1) ** 0.5)
+        if mask is not None and mask.numel():
+            queries_per_row = q.shape[:3].numel() / mask.shape[:-1].numel()
+            sizes["dmask"] = size * (queries_per_row**0.5 if mask.shape[-1] == 1 else 1)
+        return sizes
+
     def check(self):
         expected = self.evaluate(self.oracle, torch.float64)
-        dtype = self.arguments["q"].dtype
+        dtype, floors = self.arguments["q"].dtype, self.cancelling_terms(expected["result 0"])
         for kernels in KERNELS:
             with running_on(kernels, self.threads), guarded() as ran:
                 runs = self.evaluate(self.function), self.infer()
@@ -84,14 +101,15 @@ class Case:
                 assert found["result 0"].dtype == dtype
                 assert found["result 0"].is_contiguous()
                 for name, got in found.items():
-                    assert_close(got, expected[name], dtype, f"{name} on {kernels}")
+                    label = f"{name} on {kernels}"
+                    assert_close(got, expected[name], dtype, floors.get(name, 0), label)
 
 
-def assert_close(got, want, dtype, label):
+def assert_close(got, want, dtype, floor, label):
     """The project's tolerance for `dtype`, or for the result's own if that is coarser."""
     assert got.shape == want.shape, label
     if want.numel():
         tolerance = max(oracles.TOLERANCES[dtype], oracles.TOLERANCES[got.dtype])
-        limit = tolerance * max(1.0, want.abs().max().item())
+        limit = tolerance * max(1.0, floor, want.abs().max().item())
         error = (got.double() - want).abs().max().item()
         assert error <= limit, f"{label} is off by {error:.3g}; the limit is {limit:.3g}"

@@ -1,6 +1,8 @@
 """Drawn calls match the float64 oracle, forward and backward, on every set of kernels."""
 
+import torch
 from hypothesis import given
+from hypothesis import strategies as st
 from trust.drawing import percent_of_calls
 from trust.valid_calls import delta_calls, gathered_calls, linear_calls, softmax_calls
 
@@ -44,4 +46,20 @@ def test_long_linear_on_several_threads(case):
 @percent_of_calls(1)
 @given(delta_calls(long=True))
 def test_long_delta_on_several_threads(case):
+    case.check()
+
+
+@percent_of_calls(5)
+@given(softmax_calls() | gathered_calls() | linear_calls() | delta_calls(), st.data())
+def test_views_whose_memory_holds_the_opposite_sign(case, data):
+    """Such as `z.conj().imag`."""
+
+    def disguise(x):
+        if isinstance(x, tuple):
+            return tuple(map(disguise, x))
+        signed = torch.is_tensor(x) and x.dtype != torch.bool
+        return torch._neg_view(-x) if signed and data.draw(st.booleans()) else x
+
+    case.arguments = {name: disguise(x) for name, x in case.arguments.items()}
+    case.cotangents = [disguise(x) for x in case.cotangents]
     case.check()
