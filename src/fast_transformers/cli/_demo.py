@@ -31,14 +31,15 @@ def run(
     where = find_device(device)
     backend = backend_on(where)
     name = "Python's manual" if text is None else str(text)
-    data = python_manual() if text is None else read_text(text)
+    data, encoding = (python_manual(), "utf-8") if text is None else read_text(text)
     training, held_out = (part.to(where) for part in split(data, length, name))
     steps = steps or min(DEMO_STEPS, math.ceil(_MOST_PASSES * len(training) / _TOKENS_PER_STEP))
     torch.manual_seed(seed)
     model = ByteModel(attention).to(where)
     parameters = sum(p.numel() for p in model.parameters())
     print(f"backend: {backend}")
-    print(f"text: {one_line(name)}, {len(data):,} bytes, the last {len(held_out):,} held out")
+    print(f"text: {one_line(name)}, read as {encoding}")
+    print(f"bytes: {len(training):,} to train on, {len(held_out):,} held out")
     print(f"model: {attention} attention, context {length:,}, {parameters:,} parameters")
 
     # Once asked for, the kernels cannot fall back unseen, so the first line is true.

@@ -16,8 +16,8 @@ def python_manual() -> bytes:
     return "\n\n".join(dict.fromkeys(paragraphs)).encode()
 
 
-def read_text(path: Path) -> bytes:
-    """The same bytes for the same text, whatever its encoding and line ends."""
+def read_text(path: Path) -> tuple[bytes, str]:
+    """The same bytes for the same text, whatever its encoding and line ends; and that encoding."""
     import chardet  # Slow to load, and only a user's own file needs it.
 
     try:
@@ -33,10 +33,11 @@ def read_text(path: Path) -> bytes:
     try:
         text = data.decode(encoding) if encoding else None
     except UnicodeDecodeError as error:
-        raise Failure(f"{path} is not valid {encoding} at byte {error.start:,}") from error
+        where = f"byte {error.start:,} is not valid {encoding}"
+        raise Failure(f"{path} is binary or damaged: {where}") from error
     if text is None or "\0" in text:
         raise Failure(f"{path} holds binary data or control codes, but must be plain text")
     text = "\n".join(unicodedata.normalize("NFC", text).splitlines()).strip()
     if not text:
         raise Failure(f"{path} is empty")
-    return f"{text}\n".encode()
+    return f"{text}\n".encode(), str(encoding)

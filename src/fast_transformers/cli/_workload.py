@@ -36,13 +36,13 @@ class Workload:
         # Each side gets the layout that it prefers.
         axes = (self.heads, length) if attention == SDPA else (length, self.heads)
         shape = self.batch, *axes, self.width
-        leaves = [self._random(*shape) for _ in "qkv"]
+        q, k, v = leaves = [self._random(*shape) for _ in "qkv"]
         if attention == SDPA:
-            forward = partial(scaled_dot_product_attention, *leaves, is_causal=self.causal)
+            forward = partial(scaled_dot_product_attention, q, k, v, is_causal=self.causal)
         else:
             module = self.build(attention, length)
             mask = TriangularCausalMask(length, device=self.device) if self.causal else None
-            forward = partial(module, *leaves, mask)
+            forward = partial(module, q, k, v, mask)
             if module.needs_input:
                 leaves.append(self._random(self.batch, length, self.heads * self.width))
                 forward = partial(forward, inputs=leaves[-1])

@@ -1,0 +1,93 @@
+import ctypes
+import sys
+
+import pytest
+import torch
+
+from fast_transformers.cli import _measure, _memory
+from fast_transformers.cli._measure import CPU, peak_bytes, seconds
+from fast_transformers.cli._memory import room_in_groups, within_memory
+
+MIB = 2**20
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory counts")
+
+
+def test_seconds_is_the_median_of_the_calls_within_the_budget(monkeypatch):
+    durations, clock = iter([5, 1, 2, 1, 9, 100]), [0]
+    monkeypatch.setattr(_measure.time, "perf_counter", lambda: clock[-1])
+
+    def work():
+        clock.append(clock[-1] + next(durations))
+
+    assert seconds(work, budget=10) == 2
+    assert seconds(work, budget=0) == 100
+
+
+def allocate_in_c(size, pieces):
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    blocks = [ctypes.c_void_p(libc.malloc(size // pieces)) for _ in range(pieces)]
+    for block in blocks:
+        ctypes.memset(block, 1, size // pieces)
+    for block in blocks:
+        libc.free(block)
+
+
+@on_linux
+@pytest.mark.parametrize("pieces", [1, 1024])  # Mapped afresh, and taken from malloc's heap.
+def test_the_peak_counts_what_c_allocates_and_frees_each_time(pieces):
+    for size in 96, 48, 48:
+        peak = peak_bytes(lambda size=size: allocate_in_c(size * MIB, pieces))
+        assert peak / MIB == pytest.approx(size, rel=0.1)
+
+
+@on_linux
+def test_the_peak_counts_the_result_but_not_the_inputs():
+    x = torch.ones(8 * MIB)
+    assert peak_bytes(x.neg) / MIB == pytest.approx(32, rel=0.1)
+    assert peak_bytes(x.neg_) < 2 * MIB
+
+
+def test_the_peak_is_none_where_it_cannot_be_known(monkeypatch):
+    monkeypatch.setattr(_measure, "_reset_resident_peak", lambda: False)
+    calls = []
+    assert peak_bytes(lambda: calls.append(1)) is None
+    assert calls == [1]
+
+
+@on_linux
+def test_allocations_that_fit_alone_but_not_together_are_refused(monkeypatch):
+    monkeypatch.setattr(_memory, "free_bytes", lambda: 1024 * MIB)
+    held = []
+    with pytest.raises(MemoryError), within_memory(CPU):
+        for _ in range(3):
+            held.append(torch.empty(350 * MIB, dtype=torch.uint8))
+    assert len(held) == 2
+    torch.empty(1024 * MIB, dtype=torch.uint8)  # The cap is gone.
+
+
+@pytest.mark.parametrize("shape", [(2**55,), (2**31, 2**31, 2**31)])
+def test_absurd_sizes_are_a_lack_of_memory(shape):
+    with pytest.raises(MemoryError), within_memory(CPU):
+        torch.empty(shape)
+
+
+def test_other_errors_are_not():
+    with pytest.raises(RuntimeError, match="negative"), within_memory(CPU):
+        torch.empty(-1)
+
+
+def test_a_container_limits_the_memory(tmp_path):
+    files = {
+        "pod/memory.max": "1000\n",
+        "pod/memory.stat": "anon 300\nfile 600\n",
+        "pod/job/memory.max": "max\n",
+        "pod/job/memory.stat": "anon 100\n",
+        "memory/memory.limit_in_bytes": "500\n",
+        "memory/memory.stat": "rss 1\ntotal_rss 100\n",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert list(room_in_groups("0::/pod/job\n", tmp_path)) == [700]
+    assert list(room_in_groups("5:cpu:/pod\n4:memory:/hidden/path\n", tmp_path)) == [400]

@@ -1,0 +1,85 @@
+import gzip
+import random
+import unicodedata
+
+import pytest
+
+from fast_transformers.cli import _text
+from fast_transformers.cli._text import read_text
+
+FRENCH = "Où êtes-vous allé cet été ?\nÀ la mer, près de Nîmes — “très bien”.\n" * 20
+CHAT = "hi 😀🎉 →∑ ok\n" * 20
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(data):
+        path = tmp_path / "text.txt"
+        path.write_bytes(data)
+        return path
+
+    return save
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_encodings_and_line_ends_make_no_difference(saved, encoding, newline):
+    assert read_text(saved(FRENCH.replace("\n", newline).encode(encoding)))[0] == FRENCH.encode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_symbols_are_not_taken_for_a_wrong_encoding(saved, encoding):
+    assert read_text(saved(CHAT.encode(encoding)))[0] == CHAT.encode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(saved, encoding):
+    text = "plain words\n" * 30_000 + "a “café”\n"
+    assert read_text(saved(text.encode(encoding)))[0] == text.encode()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [unicodedata.normalize("NFD", FRENCH), FRENCH.rstrip(), f"\n{FRENCH}\n\n"],
+    ids=["combining accents", "no final newline", "blank lines around"],
+)
+def test_other_habits_of_editors(saved, text):
+    assert read_text(saved(text.encode()))[0] == FRENCH.encode()
+
+
+BAD_FILES = {
+    "nothing": (b"", "is empty"),
+    "blanks": (b" \r\n\n", "is empty"),
+    "only a BOM": (b"\xef\xbb\xbf", "is empty"),
+    "one line": (b"hello\n", "too short"),
+    "zeros": (bytes(9000), "binary"),
+    "noise": (random.Random(0).randbytes(9000), "binary"),
+    "an archive": (gzip.compress(FRENCH.encode(), mtime=0), "binary"),
+    "token ids": (b"".join(i.to_bytes(2, "little") for i in range(5000)), "binary"),
+    "cut within a character": (FRENCH.encode()[:-3], "is not valid utf-8"),
+}
+
+
+@pytest.mark.parametrize(("data", "cause"), BAD_FILES.values(), ids=BAD_FILES)
+def test_bad_files(refusal, saved, data, cause):
+    line = refusal("demo", "--text", saved(data))
+    assert "text.txt" in line and cause in line
+
+
+def test_the_guessed_encoding_is_shown(command, saved):
+    path = saved(FRENCH.encode("cp1252"))
+    assert "text.txt, read as cp1252\n" in command(
+        "demo", "--text", path, "--length", 8, "--steps", 1
+    )
+
+
+def test_paths_that_cannot_be_read(refusal, tmp_path):
+    assert "Is a directory" in refusal("demo", "--text", tmp_path)
+    assert "[red]\\x1b[2J\\n: No such file" in refusal("demo", "--text", "[red]\x1b[2J\n")
+
+
+def test_the_size_limit(refusal, saved, monkeypatch):
+    monkeypatch.setattr(_text, "LARGEST_FILE", 2**20)
+    assert "larger than 1 MiB" in refusal("demo", "--text", saved(b"a" * (2**20 + 1)))
