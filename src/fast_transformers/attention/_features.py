@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._autocast import without_autocast
 from .._options import whole_number
 from ..events import EventDispatcher
 from ..feature_maps.base import FeatureMap, elu_feature_map, is_plain_elu
-from ..functional._checks import accumulation_dtype
+from ..functional._checks import accumulation_dtype, autocast_inputs
 from ..functional._padding import without_padding
 from ..functional._weights import linear_weights
 from ._base import InnerAttention
@@ -73,14 +74,16 @@ class FeatureAttention(InnerAttention):
     def _scan_features(
         q: Tensor, k: Tensor, v: Tensor, state: State | None, keep_state: bool, **options: Any
     ) -> tuple[Tensor, State]:
+        (v,) = autocast_inputs(v)
         if q.dtype == k.dtype == v.dtype:
             return linear_scan(q, k, v, state, keep_state, feature_map=None, **options)
         # A map may return wider features than it was given, and may need their range.
         wide = torch.promote_types(q.dtype, v.dtype)
-        output, state = linear_scan(
-            q.to(wide), k.to(wide), v.to(wide), state, keep_state, feature_map=None, **options
-        )
-        return (output if output.dtype != wide else output.to(v.dtype)), state
+        with without_autocast(q):
+            output, state = linear_scan(
+                q.to(wide), k.to(wide), v.to(wide), state, keep_state, feature_map=None, **options
+            )
+        return output.to(v.dtype), state
 
     def _weights(self, queries: Tensor, keys: Tensor, key_mask: Tensor | None) -> Tensor:
         """(N, H, L, S), with the random features of the last call if there was one."""

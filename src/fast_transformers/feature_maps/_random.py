@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._autocast import without_autocast
 from .._options import whole_number
 from .base import FeatureMap
 
@@ -111,7 +112,7 @@ class RandomFeatureMap(FeatureMap):
                 f"query_dimensions={self.omega.shape[0]}. Give it the width of one head."
             )
         dtype = torch.promote_types(x.dtype, torch.float32)
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             return x.to(dtype) @ (self.omega.to(dtype) * math.sqrt(self.softmax_temp))
 
     def _load_from_state_dict(

@@ -1,5 +1,7 @@
 """The interface of a feature map, and the default one: elu(x) + 1."""
 
+__all__ = ["ActivationFunctionFeatureMap", "FeatureMap", "elu_feature_map"]
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any

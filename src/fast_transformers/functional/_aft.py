@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .._autocast import without_autocast
 from ._checks import accumulation_dtype, checked_qkv
 from ._padding import without_padding
 from ._weights import repeat_heads
@@ -48,7 +49,7 @@ def aft_full(
         allowed = torch.ones_like(w, dtype=torch.bool)
         allowed = allowed.tril() if causal else allowed
         allowed = allowed if mask is None else allowed & mask
-        if not legacy and not torch.compiler.is_exporting():
+        if not legacy and not torch.compiler.is_exporting() and not w.is_meta:
             y = _factored_average(k, v, w, allowed, key_mask)
             if y is not None:
                 return y
@@ -66,7 +67,7 @@ def _gated(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, average: _A
             f"{q.shape[3]} wide and values {v.shape[3]}. Set query_dimensions = value_dimensions."
         )
     k, v = (without_padding(x, key_mask).to(accumulation_dtype(x.dtype)) for x in (k, v))
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q):
         # With nothing to average, an empty sum gives zeros that autograd still knows about.
         y = average(k, v) if q.numel() * k.shape[1] else (k * v).sum(1, keepdim=True)
         return (q.sigmoid() * repeat_heads(y, q.shape[2])).to(q.dtype).contiguous()
@@ -129,6 +130,16 @@ def _recurrence(a: Tensor, b: Tensor) -> Tensor:
     return x
 
 
+def _transformed() -> bool:
+    """Whether torch.func is at work, which can neither branch on a sample nor checkpoint."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def _any(flags: Tensor) -> bool:
+    """Under vmap, the answer for all of its samples together."""
+    return bool((torch.func.debug_unwrap(flags) if _transformed() else flags).any())
+
+
 def _factored_average(
     k: Tensor, v: Tensor, w: Tensor, allowed: Tensor, key_mask: Tensor | None
 ) -> Tensor | None:
@@ -140,7 +151,7 @@ def _factored_average(
     keys = _shifted_exp(_block(k, key_mask), dim=1)
     total = torch.einsum("nhls,nshd->nlhd", positions, keys)
     faint = total < torch.finfo(total.dtype).tiny ** (1 / 3)  # Its derivatives must fit too.
-    if faint.any() and (faint.any(3).mT & _and_keys(allowed, key_mask).any(3)).any():
+    if _any(faint) and _any(faint.any(3).mT & _and_keys(allowed, key_mask).any(3)):
         return None
     return _divide(torch.einsum("nhls,nshd->nlhd", positions, keys * v), total)
 
@@ -155,7 +166,7 @@ def _blocked_average(k: Tensor, v: Tensor, w: Tensor, allowed: Tensor, legacy: b
     rows = max(1, _BLOCK_ELEMENTS // k.numel())
     # All four broadcast to (N, rows, S, H, D).
     biases, masks = (x.permute(0, 2, 3, 1)[..., None].split(rows, 1) for x in (w, allowed))
-    recompute = len(biases) > 1 and not torch.compiler.is_exporting()
+    recompute = len(biases) > 1 and not torch.compiler.is_exporting() and not _transformed()
     run = partial(checkpoint, average, use_reentrant=False) if recompute else average
     blocks = zip(biases, masks, strict=True)
     return torch.cat([run(k[:, None], v[:, None], *block) for block in blocks], 1)

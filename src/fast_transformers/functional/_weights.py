@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._autocast import without_autocast
 from ._checks import accumulation_dtype
 from ._padding import without_padding
 
@@ -29,7 +30,7 @@ def linear_weights(
 ) -> Tensor:
     """(N, H, L, S): q_i·k_j / (Σ_j q_i·k_j + eps) over the allowed j, for features q and k."""
     dtype = accumulation_dtype(q.dtype)
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q):
         scores = torch.einsum("nlhe,nshe->nhls", q.to(dtype), repeat_heads(k, q.shape[2]).to(dtype))
     if key_mask is not None:
         scores = torch.where(key_mask[:, None, None], scores, 0)

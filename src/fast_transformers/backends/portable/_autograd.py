@@ -1,25 +1,18 @@
 """Gradients of the portable forms, by running them again under autograd."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._autocast import without_autocast
+
 
 def flagged(fields: Sequence[Any], needed: Sequence[bool]) -> list[Tensor]:
     """The inputs of a call whose gradients are needed."""
     return list(compress(fields, needed))
-
-
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    """Keeps sums in their wide dtype."""
-    device = x.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return nullcontext()
 
 
 def differentiate(

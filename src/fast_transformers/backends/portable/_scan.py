@@ -5,6 +5,7 @@ state. The key sum rides along as the state's response to one more value, which 
 Tensors here are (N, G, [R,] chunks, chunk length, width), with R queries per key head.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,12 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._autocast import without_autocast
 from ..._tracing import exporting_onnx
 from ..calls import NORM_EPSILON, Scan, accumulation_dtype, sequences
-from ._autograd import differentiate, without_autocast
+from ._autograd import differentiate
 
 _CHUNK = 64
 _GATED_CHUNK = 16  # A gate per channel makes a chunk × chunk × E tensor.
+_FIXED_LENGTH_ONLY = (
+    "Attention with gates exports to ONNX at a fixed length, or as a recurrent step."
+)
 
 
 def _features(x: Tensor, feature: str) -> Tensor:
@@ -57,6 +62,19 @@ def _affinities(q: Tensor, k: Tensor, decay: _Decay | None) -> Tensor:
     return ((between * k.unsqueeze(-3)) @ q.unsqueeze(-1))[..., 0].tril()
 
 
+def _solve(system: Tensor, sides: Tensor) -> Tensor:
+    """u such that u_i + Σ_{j<i} system_ij u_j = sides_i."""
+    if not exporting_onnx():
+        solved: Tensor = torch.linalg.solve_triangular(
+            system, sides, upper=False, unitriangular=True
+        )
+        return solved
+    below = system.tril(-1)  # ONNX has no solver, so substitute column by column.
+    for j in range(system.shape[-1] - 1):
+        sides = sides - below[..., j, None] * sides[..., j, None, :]
+    return sides
+
+
 def _carry(
     k: Tensor, v: Tensor, beta: Tensor | None, decay: _Decay | None, state: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -69,8 +87,7 @@ def _carry(
         # u_i = beta_i (v_i − k_i·state − Σ_{j<i} (k_i·k_j) u_j) is a triangular system.
         system = beta * _affinities(k.unsqueeze(2), k, decay)[:, :, 0]
         sides = beta * torch.cat([v, k if decay is None else k * decay.from_start], -1)
-        solved = torch.linalg.solve_triangular(system, sides, upper=False, unitriangular=True)
-        fresh, recalled = solved.split([v.shape[-1], k.shape[-1]], -1)
+        fresh, recalled = _solve(system, sides).split([v.shape[-1], k.shape[-1]], -1)
         written, erased = list(fresh.unbind(2)), recalled.unbind(2)
     across = None if decay is None else decay.across.unbind(2)
     states = [state]
@@ -89,7 +106,9 @@ def _causal(
     size = _GATED_CHUNK if log_decay is not None and log_decay.shape[-1] > 1 else _CHUNK
     if isinstance(length, torch.SymInt) and exporting_onnx():
         if log_decay is not None or beta is not None:
-            raise NotImplementedError("A scan with gates exports to ONNX at a fixed length only.")
+            # torch.onnx swallows the error, tries another tracer and reports that one's failure.
+            warnings.warn(_FIXED_LENGTH_ONLY, stacklevel=1)
+            raise NotImplementedError(_FIXED_LENGTH_ONLY)
         count = length // size + 2  # A single chunk would be frozen into the graph.
     else:
         size = max(1, min(size, length))
@@ -163,6 +182,7 @@ def scan(call: Scan) -> tuple[Tensor, ...]:
         return _scan(call)
 
 
+@torch.no_grad()  # An operator differentiates once, whatever mode it is called in.
 def scan_backward(
     call: Scan,
     results: Sequence[Tensor],

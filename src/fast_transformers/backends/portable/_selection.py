@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._autocast import without_autocast
 from ..calls import HashBits, KMeans, TopKeys
-from ._autograd import without_autocast
 from ._softmax import block_scores, blocks
 
 _DISTANCES_PER_BLOCK = 1 << 22

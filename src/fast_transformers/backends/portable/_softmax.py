@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._autocast import without_autocast
 from ..._tracing import exporting_onnx
 from ..calls import Softmax, accumulation_dtype, sequences
-from ._autograd import differentiate, flagged, without_autocast
+from ._autograd import differentiate, flagged
 from ._dropout import random_bits
 
 # Elements in a block's scores: within cache on a CPU, and enough to occupy an accelerator.
@@ -100,7 +101,11 @@ class _Keys:
         if self.listed is None:
             x = x if real is None else torch.where(real[:, :, None, None], x, 0)
             return x.transpose(1, 2).to(accumulation_dtype(x.dtype))
-        x = x[self.samples, self.positions, self.head_numbers // (self.heads // x.shape[2])]
+        # Not x[...], whose gradient is summed by racing threads and so differs from run to run.
+        key_heads, width = x.shape[2:]
+        positions = self.positions.unflatten(1, (key_heads, self.heads // key_heads)).flatten(2)
+        x = x.transpose(1, 2).gather(2, positions[..., None].expand(-1, -1, -1, width))
+        x = x.reshape(*self.positions.shape, width)
         used = self.listed >= 0
         used = used if real is None else used & real[self.samples, self.positions]
         return torch.where(used[..., None], x, 0).to(accumulation_dtype(x.dtype))
@@ -193,6 +198,7 @@ def softmax(call: Softmax) -> tuple[Tensor, ...]:
     return torch.cat(outputs, 1).contiguous(), torch.cat(peaks, 2), torch.cat(totals, 2)
 
 
+@torch.no_grad()  # An operator differentiates once, whatever mode it is called in.
 def softmax_backward(
     call: Softmax,
     results: Sequence[Tensor],
