@@ -133,7 +133,7 @@ def _general(attention: Any, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) 
 
     # Attentions put query i at key i, so blank queries fill the places of cached tokens. Top-k
     # has no use for places, and reformer, which makes its keys from the queries, must refuse.
-    placeless = isinstance(attention, ExactTopKAttention | ReformerAttention)
+    placeless = isinstance(attention, (ExactTopKAttention, ReformerAttention))
     if pattern.causal and pattern.offset and pattern.mask is None and not placeless:
         if real_queries is None:
             real_queries = q.new_ones(batch, queries, dtype=torch.bool)
