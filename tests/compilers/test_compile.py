@@ -1,5 +1,7 @@
 """torch.compile captures whole models, trains them, and keeps one graph for all lengths."""
 
+from itertools import product
+
 import pytest
 import torch
 from compilers.stacks import TYPES, Decoder, Encoder, any_encoder, loss, output_and_gradients
@@ -19,6 +21,7 @@ MODERN = {
     "normalization": "rms",
     "activation": "swiglu",
 }
+QUICK = (Encoder, "local"), (Encoder, "delta"), (Decoder, "causal-linear")
 LENGTHS = 9, 2, 64, 150  # Below a window, at the edge of a tile, and over several.
 
 
@@ -38,8 +41,13 @@ def check_training(model, compiler):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("name", TYPES)
-@pytest.mark.parametrize("stack", [Encoder, pytest.param(Decoder, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("stack", "name"),
+    [
+        pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
+        for case in product([Encoder, Decoder], TYPES)
+    ],
+)
 def test_one_graph_trains_at_every_length(stack, name):
     check_training(stack(name), "aot_eager")
 
@@ -109,6 +117,7 @@ def test_a_forced_back_end_holds_in_a_graph_compiled_without_it():
         compiled(x.double())
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_prefill_and_a_step_make_one_graph():
     model = to_recurrent(decoder(["full", "local", "delta"], "linear", n_layers=3, rotary=True))
