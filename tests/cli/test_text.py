@@ -42,8 +42,13 @@ def test_the_first_accent_may_come_late(saved, encoding):
 
 @pytest.mark.parametrize(
     "text",
-    [unicodedata.normalize("NFD", FRENCH), FRENCH.rstrip(), f"\n{FRENCH}\n\n"],
-    ids=["combining accents", "no final newline", "blank lines around"],
+    [
+        pytest.param(unicodedata.normalize("NFD", FRENCH), id="combining accents"),
+        pytest.param(FRENCH.rstrip(), id="no final newline"),
+        pytest.param(f"\n{FRENCH}\n\n", id="blank lines around"),
+        pytest.param(FRENCH.replace("\n", " \t\n"), id="trailing blanks"),
+        pytest.param(FRENCH.replace(" ?", "\xa0?"), id="no-break spaces"),
+    ],
 )
 def test_other_habits_of_editors(saved, text):
     assert read_text(saved(text.encode()))[0] == FRENCH.encode()
@@ -69,6 +74,7 @@ def test_bad_files(refusal, saved, data, cause):
 
 
 def test_the_guessed_encoding_is_shown(command, saved):
+    assert read_text(saved(b"plain words"))[1] == "utf-8"
     path = saved(FRENCH.encode("cp1252"))
     assert "text.txt, read as cp1252\n" in command(
         "demo", "--text", path, "--length", 8, "--steps", 1

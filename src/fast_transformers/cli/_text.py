@@ -17,7 +17,7 @@ def python_manual() -> bytes:
 
 
 def read_text(path: Path) -> tuple[bytes, str]:
-    """The same bytes for the same text, whatever its encoding and line ends; and that encoding."""
+    """The same bytes for the same text as a reader sees it, and the encoding of the file."""
     import chardet  # Slow to load, and only a user's own file needs it.
 
     try:
@@ -37,7 +37,10 @@ def read_text(path: Path) -> tuple[bytes, str]:
         raise Failure(f"{path} is binary or damaged: {where}") from error
     if text is None or "\0" in text:
         raise Failure(f"{path} holds binary data or control codes, but must be plain text")
-    text = "\n".join(unicodedata.normalize("NFC", text).splitlines()).strip()
+    if text.encode() == data:
+        encoding = "utf-8"  # Plain ASCII fits many encodings, and the others would puzzle.
+    lines = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").splitlines()
+    text = "\n".join(map(str.rstrip, lines)).strip()
     if not text:
         raise Failure(f"{path} is empty")
     return f"{text}\n".encode(), str(encoding)
