@@ -52,12 +52,18 @@ def _scan(q, k, v, beta, log_decay, key_mask, cu_seqlens, state, feature, causal
     log_decay = k.new_zeros(batch, keys, key_heads) if log_decay is None else log_decay
     log_decay = log_decay if log_decay.dim() == 4 else log_decay[..., None]
 
-    def token(x, t):
-        return torch.where(real[:, t, None, None], x[:, t], 0)
+    def tokens(x):
+        """One tensor per position: the gradient of each x[:, t] would be as large as x."""
+        return torch.where(real[:, :, None, None], x, 0).unbind(1)
+
+    decays, values = [x.exp() for x in tokens(log_decay)], tokens(v)
+    key_features = tokens(feature(torch.where(real[:, :, None, None], k, 0)))
+    query_features = feature(q).unbind(1)
+    betas = None if beta is None else tokens(beta[..., None])
 
     def read(t, memory, key_sum):
         both = torch.cat([memory, key_sum[..., None]], 3).repeat_interleave(heads // key_heads, 1)
-        return torch.einsum("nhe,nhed->nhd", feature(q[:, t]), both)
+        return torch.einsum("nhe,nhed->nhd", query_features[t], both)
 
     rows, ends = [], []
     for index, (start, stop) in enumerate(spans(cu_seqlens, keys)):
@@ -67,12 +73,11 @@ def _scan(q, k, v, beta, log_decay, key_mask, cu_seqlens, state, feature, causal
             memory, key_sum = (x[index * batch : (index + 1) * batch] for x in state)
         queries = range(length) if cu_seqlens is None else range(start, stop)
         for t in range(start, stop):
-            decay = token(log_decay, t).exp()
+            decay, key, value = decays[t], key_features[t], values[t]
             memory, key_sum = decay[..., None] * memory, decay * key_sum
-            key, value = feature(token(k, t)) * real[:, t, None, None], token(v, t)
             if beta is not None:
                 recalled = torch.einsum("nhe,nhed->nhd", key, memory)
-                value = token(beta[..., None], t) * (value - recalled)
+                value = betas[t] * (value - recalled)
             memory, key_sum = memory + key[..., None] * value[:, :, None], key_sum + key
             if causal and t < length:
                 rows.append(read(t, memory, key_sum))

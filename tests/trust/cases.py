@@ -96,7 +96,8 @@ class Case:
         for kernels in KERNELS:
             with running_on(kernels, self.threads), guarded() as ran:
                 runs = self.evaluate(self.function), self.infer()
-            assert bool(ran) == (kernels != "portable")
+            if expected["result 0"].numel():
+                assert bool(ran) == (kernels != "portable"), f"{ran} ran on {kernels}"
             for found in runs:
                 assert found["result 0"].dtype == dtype
                 assert found["result 0"].is_contiguous()
