@@ -1,0 +1,39 @@
+"""What the processor can do at best, and how several works are timed against each other."""
+
+import ctypes
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+Timer = Callable[[], float]
+
+
+def fma_limit(threads: int) -> float:
+    """Float32 operations per second when every thread does nothing but multiply-adds."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("fma_limit.cpp"), f"{folder}/limit.so"
+        flags = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+        loop = ctypes.CDLL(library).multiply_add
+    loop.restype, loop.argtypes = ctypes.c_double, [ctypes.c_long, ctypes.c_void_p]
+
+    def burst(_: int) -> float:
+        return float(loop(20_000_000, ctypes.byref(ctypes.c_float(0))))
+
+    rates = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(7):
+            start = time.perf_counter()
+            rates.append(sum(pool.map(burst, range(threads))) / (time.perf_counter() - start))
+    return max(rates)
+
+
+def in_turns(timers: Sequence[Timer], rounds: int) -> list[float]:
+    """Each timer's median. Taking turns exposes all of them to the same changes in load."""
+    table = [[timer() for timer in timers] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*table, strict=True)]

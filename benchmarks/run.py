@@ -1,0 +1,135 @@
+"""Our time and peak memory on a CPU beside the fastest peer's, once both give the same result."""
+
+import argparse
+import multiprocessing
+import runpy
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from machine import fma_limit, in_turns
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from works import ORIGINAL, ROWS, Row, Side
+
+ROOT = Path(__file__).parent.parent
+# By path, because in the original's process our package cannot be imported.
+MEASURE = runpy.run_path(str(ROOT / "src/fast_transformers/cli/_measure.py"))
+_held: dict[str, Any] = {}
+
+
+def _start(threads: int, library: Path | None) -> None:
+    torch.set_num_threads(threads)
+    if library:  # Ahead of the import hook of an editable install.
+        sys.path.insert(0, str(library))
+        sys.meta_path.insert(0, PathFinder)
+
+
+def _prepare(side: Side) -> list[Any]:
+    results = [x.float().numpy() for x in side(exact=True)()]
+    _held["work"] = side(exact=False)
+    _held["work"]()
+    return results
+
+
+def _measure(quantity: str) -> Any:
+    time.sleep(0.1)  # The other process's threads spin for a while after their last task.
+    return MEASURE[quantity](_held["work"])
+
+
+class Contender:
+    """One side of a row, in a fresh process, so that no side warms another's allocator."""
+
+    def __init__(self, side: Side, threads: int, library: Path | None = None) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        self.process = ProcessPoolExecutor(1, spawn, _start, (threads, library))
+        self.results = self.process.submit(_prepare, side).result()
+
+    def measure(self, quantity: str) -> Any:
+        return self.process.submit(_measure, quantity).result()
+
+
+def _check(name: str, ours: Contender, peer: Contender) -> None:
+    tolerance = 2e-2 if "bfloat16" in name else 1e-3
+    for got, expected in zip(ours.results, peer.results, strict=True):
+        error = abs(got - expected).max() / abs(expected).max()
+        if not error <= tolerance:
+            raise SystemExit(f"{name}: the results differ by {error:.2g} of their largest value.")
+
+
+def compare(row: Row, args: argparse.Namespace, limit: float) -> list[str]:
+    """The cells of one row."""
+    ours = Contender(row.ours, args.threads)
+    peers = {
+        name: Contender(side, args.threads, args.original if name == ORIGINAL else None)
+        for name, side in row.peers.items()
+        if _is_installed(name, args.original)
+    }
+    for name, peer in peers.items():
+        _check(f"{row.name} against {name}", ours, peer)
+    sides = [ours, *peers.values()]
+    ours_time, *times = in_turns([partial(x.measure, "seconds") for x in sides], args.rounds)
+    ours_peak, *peaks = (x.measure("peak_bytes") for x in sides)
+    for side in sides:
+        side.process.shutdown()
+    share = f"{row.operations / ours_time / limit:.0%}" if row.operations else ""
+    cells = [row.name, _milliseconds(ours_time), _mebibytes(ours_peak), share]
+    if not peers:
+        return [*cells, "not installed"]
+    best, name, peak = min(zip(times, peers, peaks, strict=True))
+    return [*cells, name, _milliseconds(best), _mebibytes(peak), f"{best / ours_time:.2f}×"]
+
+
+def _is_installed(peer: str, original: Path) -> bool:
+    if peer == ORIGINAL:
+        return (original / "fast_transformers").is_dir()
+    return peer != "transformers" or find_spec(peer) is not None
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{1 if seconds < 0.1 else 0}f}"
+
+
+def _mebibytes(size: int | None) -> str:
+    return "" if size is None else f"{size / 2**20:,.0f}"
+
+
+def main() -> None:
+    from fast_transformers.backends import native
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="only the rows whose name holds one of these")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--original", type=Path, default=ROOT / "build/peers", help="where `make peers` put it"
+    )
+    args = parser.parse_args()
+    rows = [row for row in ROWS if any(word in row.name for word in args.words or [""])]
+    if not rows or min(args.threads, args.rounds) < 1:
+        parser.error("give words from the rows' names, and at least 1 thread and 1 round")
+    if reason := native.unavailable():
+        raise SystemExit(f"The native back end is unavailable: {reason}.")
+
+    limit = fma_limit(args.threads)
+    title = (
+        f"torch {torch.__version__}, {native.instruction_set()}, {args.threads} threads, "
+        f"FMA limit {limit / 1e9:.0f} GFLOP/s"
+    )
+    columns = "Work", "ms", "MiB", "Of limit", "Fastest peer", "Its ms", "Its MiB", "Ratio"
+    table = Table(*columns, title=title, box=box.MARKDOWN)
+    for row in track(rows, "Measuring", auto_refresh=False, console=Console(stderr=True)):
+        table.add_row(*compare(row, args, limit))
+    Console(width=120).print(table)
+
+
+if __name__ == "__main__":
+    main()
