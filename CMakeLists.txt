@@ -6,6 +6,7 @@ option(FT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(KERNEL_SOURCES
+    csrc/dense.cpp
     csrc/hamming.cpp
     csrc/matmul.cpp
     csrc/scan_backward.cpp

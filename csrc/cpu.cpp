@@ -9,7 +9,7 @@ bool has(unsigned word, unsigned bits) { return (word & bits) == bits; }
 }  // namespace
 #endif
 
-// 0 for the baseline alone, 1 with AVX2, 2 with AVX-512.
+// 0 for the baseline alone, 1 with AVX2, 2 with AVX-512, 3 with its bfloat16 dot products too.
 FT_EXPORT int ft_instruction_level() {
 #if defined(__x86_64__)
   unsigned a, b, c, d;
@@ -21,7 +21,8 @@ FT_EXPORT int ft_instruction_level() {
   asm("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if (!has(b, bit_AVX2) || !has(saved, 0x06)) return 0;
   const unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
-  return has(b, avx512) && has(saved, 0xe6) ? 2 : 1;
+  if (!has(b, avx512) || !has(saved, 0xe6)) return 1;
+  return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVX512BF16) ? 3 : 2;
 #else
   return 0;
 #endif

@@ -49,6 +49,11 @@ struct KMeansArguments {
   Index threads;
 };
 
+FT_INLINE Bits ones_per_nibble(Bits bits) {
+  bits -= bits >> 1 & 0x55555555;
+  return (bits & 0x33333333) + (bits >> 2 & 0x33333333);
+}
+
 // The clustering of one sample and head.
 class Clustering {
   const KMeansArguments& call_;
@@ -57,12 +62,19 @@ class Clustering {
   uint64_t* centroids_;
   std::vector<int32_t> ones_;  // For each cluster and bit, how many members have it set.
 
-  Index nearest(uint64_t hash) const {
-    uint64_t best = ~uint64_t{0};  // The distance above the index, so that ties go to the lowest.
-    _Pragma("GCC unroll 4") for (Index c = 0; c < clusters_; ++c) {
-      best = std::min(best, uint64_t(__builtin_popcountll(hash ^ centroids_[c])) << 32 | c);
+  // The nearest centroid of one hash per lane. Ties go to the lowest index.
+  template <bool Wide>
+  Ints nearest(Bits low, Bits high) const {
+    Ints best{}, least = Ints{} + int32_t(kWordBits + 1);
+    for (Index c = 0; c < clusters_; ++c) {
+      Bits ones = ones_per_nibble(low ^ uint32_t(centroids_[c]));
+      if constexpr (Wide) ones += ones_per_nibble(high ^ uint32_t(centroids_[c] >> 32));
+      const Ints distance =
+          (Ints)(((ones & 0x0f0f0f0f) + (ones >> 4 & 0x0f0f0f0f)) * 0x01010101 >> 24);
+      best = distance < least ? Ints{} + int32_t(c) : best;
+      least = distance < least ? distance : least;
     }
-    return uint32_t(best);
+    return best;
   }
 
   void count_member(uint64_t hash, Index cluster, int32_t change) {
@@ -75,13 +87,23 @@ class Clustering {
   }
 
   void assign() {
-    for (Index i = 0; i < call_.hashes.size[2]; ++i) {
-      if (!call_.real.allows(n_, i)) continue;
-      const uint64_t hash = call_.hashes.at<uint64_t>(n_, h_, i);
-      const Index cluster = nearest(hash);
-      if (cluster == groups_[i]) continue;
-      if (groups_[i] >= 0) count_member(hash, groups_[i], -1);
-      count_member(hash, groups_[i] = cluster, 1);
+    const Index length = call_.hashes.size[2];
+    uint64_t centroid_bits = 0;
+    for (Index c = 0; c < clusters_; ++c) centroid_bits |= centroids_[c];
+    for (Index first = 0; first < length; first += kLanes) {
+      const Index count = std::min<Index>(kLanes, length - first);
+      const auto hash = [&](Index i) { return call_.hashes.at<uint64_t>(n_, h_, first + i); };
+      uint32_t low[kLanes] = {}, high[kLanes] = {};
+      for (Index i = 0; i < count; ++i) low[i] = hash(i), high[i] = hash(i) >> 32;
+      // A half in which all centroids are zero adds the same distance to each.
+      const Ints clusters = centroid_bits >> 32 ? nearest<true>(load<Bits>(low), load<Bits>(high))
+                                                : nearest<false>(load<Bits>(low), Bits{});
+      for (Index i = 0; i < count; ++i) {
+        Index& group = groups_[first + i];
+        if (clusters[i] == group || !call_.real.allows(n_, first + i)) continue;
+        if (group >= 0) count_member(hash(i), group, -1);
+        count_member(hash(i), group = clusters[i], 1);
+      }
     }
   }
 

@@ -52,6 +52,10 @@ struct Left {
   Index row_stride, depth_stride;
   // Zeros above or below the diagonal, which the product need not visit.
   enum Shape { kDense, kLower, kUpper } shape = kDense;
+  // Whether each entry, here and in the right factor, is two bfloat16s along the depth.
+  bool paired = false;
+
+  Left in_pairs(bool flag) const { return {data, row_stride, depth_stride, shape, flag}; }
 };
 
 inline Left plain(Matrix a, Left::Shape shape = Left::kDense) {
@@ -63,7 +67,8 @@ inline Left transposed(Matrix a, Left::Shape shape = Left::kDense) {
 
 // What a product does with the matrix that it lands on.
 struct Onto {
-  enum Mode { kOverwrite, kAdd, kScaleRows, kScaleColumns } mode;
+  // c = product; c = factors[0] product; c += product; or c = factors c + product.
+  enum Mode { kOverwrite, kOverwriteScaled, kAdd, kScaleRows, kScaleColumns } mode;
   const float* factors = nullptr;
 };
 constexpr Onto kOverwrite{Onto::kOverwrite}, kAdd{Onto::kAdd};
@@ -74,6 +79,9 @@ struct Extent {
 
 // c (rows x columns) = a (rows x depth) b (depth x columns), on whole vectors of columns.
 void matmul(Matrix c, Onto onto, Left a, Matrix b, Extent extent);
+
+// Rounds rows 2i and 2i + 1 to bfloat16, and leaves them paired in row i.
+void pair_rows(Matrix m, Index rows, Index columns);
 
 // target = the transpose of source (rows x columns), on whole blocks of kLanes x kLanes.
 // Lanes beyond `rows` become zero.

@@ -252,10 +252,16 @@ class Gradients {
       while (Index(states_.size()) < count) states_.emplace_back(call_);
       for (Index c = 0; c < count; ++c) {
         states_[c].copy(c ? states_[c - 1] : checkpoints_[number]);
+        announce(call_, stream, keys.begin + c * kChunk, {&call_.k, &call_.v, &call_.log_decay});
         if (c) chunks_[c - 1].write_to(states_[c], scratch_);
         chunks_[c].read(stream, keys.begin + c * kChunk, states_[c], scratch_);
       }
-      for (Index c = count - 1; c >= 0; --c) differentiate_chunk(stream, chunks_[c], states_[c]);
+      for (Index c = count - 1; c >= 0; --c) {
+        announce(call_, stream, chunks_[c].start - kChunk,
+                 {&call_.dk, &call_.dv, &call_.d_log_decay},
+                 {&call_.q, &call_.d_output, &call_.output, &call_.dq});
+        differentiate_chunk(stream, chunks_[c], states_[c]);
+      }
     }
   }
 
@@ -266,6 +272,8 @@ class Gradients {
     const Index begin = stream.queries.begin, end = stream.queries.end;
     for (Index c = ceil_div(end - begin, kChunk) - 1; c >= 0; --c) {
       const Index start = begin + c * kChunk, count = std::min(kChunk, end - start);
+      announce(call_, stream, start - kChunk, {},
+               {&call_.q, &call_.d_output, &call_.output, &call_.dq});
       if (chunk.decay) {
         chunk.read(stream, start, d_state, scratch_);
         d_state.scale(chunk.decay.across.data, call_);
@@ -330,6 +338,7 @@ class Gradients {
     if (call_.causal) run_causal(stream);
     for (Index start = stream.keys.begin; !call_.causal && start < stream.keys.end;
          start += kChunk) {
+      announce(call_, stream, start + kChunk, {&call_.k, &call_.v, &call_.dk, &call_.dv});
       chunks_[0].read(stream, start, checkpoints_[0], scratch_);
       differentiate_chunk(stream, chunks_[0], checkpoints_[0]);
     }
@@ -338,6 +347,7 @@ class Gradients {
 };
 
 void scan_backward(const Arguments& call) {
+  if (all_empty({&call.dq, &call.dk, &call.dv, &call.d_log_decay, &call.d_beta, &call.d_memory, &call.d_key_sum})) return;
   for (const Tensor* gradient : {&call.dq, &call.dk, &call.dv}) prepare_output(*gradient);
   const Streams streams(call);
   const std::vector<Summary> forward = summarize(streams);

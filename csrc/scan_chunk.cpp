@@ -16,6 +16,21 @@ Rows key_sum_row(const Tensor& key_sums, const Stream& stream) {
 
 }  // namespace
 
+void announce(const ScanCall& call, const Stream& stream, Index start, Tensors by_key,
+              Tensors by_query) {
+  Upcoming& upcoming = Upcoming::fresh();
+  const auto add = [&](const Tensor& tensor, Index head, Range range) {
+    if (!tensor || start < range.begin) return;
+    Rows::of_head(tensor, stream.n, head)
+        .announce(upcoming, std::min(kChunk, range.end - start),
+                  [=](Index i) { return start + i; });
+  };
+  for (const Tensor* tensor : by_key) add(*tensor, stream.g, stream.keys);
+  for (Index h = stream.g * call.group(); h < (stream.g + 1) * call.group(); ++h) {
+    for (const Tensor* tensor : by_query) add(*tensor, h, stream.queries);
+  }
+}
+
 Streams::Streams(const ScanCall& call) : call(call) {
   const Index tokens = call.q.size[1] * call.group() + call.k.size[1];
   const double state = double(call.key_heads()) * (call.width() + 16) * (call.value_width() + 16);
@@ -315,10 +330,12 @@ void Chunk::write_to(State& state, Matrix scratch) const {
 }
 
 void absorb(const Stream& stream, Chunk& chunk, State& state, Matrix scratch, float* decay) {
+  const ScanCall& call = chunk.call;
   for (Index start = stream.keys.begin; start < stream.keys.end; start += kChunk) {
+    announce(call, stream, start + kChunk, {&call.k, &call.v, &call.log_decay});
     chunk.read(stream, start, state, scratch);
     chunk.write_to(state, scratch);
-    for (Index e = 0; decay && chunk.decay && e < chunk.call.width(); ++e) {
+    for (Index e = 0; decay && chunk.decay && e < call.width(); ++e) {
       decay[e] *= chunk.decay.across.data[e];
     }
   }

@@ -38,6 +38,10 @@ struct Stream {
   Range queries, keys;
 };
 
+// Lists a stream's rows of these tensors, for the chunk at `start`, as upcoming.
+void announce(const ScanCall& call, const Stream& stream, Index start, Tensors by_key,
+              Tensors by_query = {});
+
 // Cuts the call into streams. Long sequences are segmented only if threads would otherwise idle.
 struct Streams {
   const ScanCall& call;

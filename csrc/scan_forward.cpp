@@ -74,8 +74,12 @@ class Scan {
     for (Index start = stream.queries.begin; start < stream.queries.end; start += kChunk) {
       const Index count = std::min(kChunk, stream.queries.end - start);
       if (call_.causal) {
+        announce(call_, stream, start + kChunk, {&call_.k, &call_.v, &call_.log_decay},
+                 {&call_.q, &call_.output});
         chunk_.read(stream, start, state_, scratch_);
         if (!call_.gated() && !call_.beta) chunk_.transpose_keys();
+      } else {
+        announce(call_, stream, start + kChunk, {}, {&call_.q, &call_.output});
       }
       for (Index member = 0; member < call_.group(); ++member) {
         answer(stream, stream.g * call_.group() + member, start, count);
@@ -89,6 +93,7 @@ class Scan {
 };
 
 void scan(const Arguments& call) {
+  if (all_empty({&call.output, &call.final_memory, &call.final_key_sum, &call.denominators})) return;
   prepare_output(call.output);
   const Streams streams(call);
   const std::vector<Summary> summaries = summarize(streams);

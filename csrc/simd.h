@@ -64,6 +64,11 @@ FT_INLINE void store_first(float* target, Vec vector, int count) {
 #endif
 }
 
+// Starts to fetch a cache line. The address may lie outside any allocation.
+FT_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 // The larger in each lane; `b` if either is NaN.
 FT_INLINE Vec max(Vec a, Vec b) {
 #if defined(__AVX512F__)
@@ -138,6 +143,16 @@ FT_INLINE Halves to_float16(Vec vector) {
   return __builtin_convertvector(bits | ((Bits)vector >> 16 & 0x8000), Halves);
 #endif
 }
+
+// sum + a . b, where each lane of a and b holds two bfloat16s. Assembly, because the rest of the
+// AVX-512 build must also run on processors without this instruction.
+#if defined(__AVX512F__)
+#define FT_PAIR_DOTS
+FT_INLINE Vec dot_pairs(Vec sum, Bits a, Vec b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#endif
 
 // Lane i of the result is lane Source::of(i) of a and b laid end to end.
 template <class Source, int... Lane>

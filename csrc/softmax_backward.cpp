@@ -2,8 +2,7 @@
 //   dV = P^T dY,   dS = P * (dY V^T - rowsum(dY * Y)),   dQ = dS K,   dK = dS^T Q.
 #include <numeric>
 
-#include "runtime.h"
-#include "softmax_tiles.h"
+#include "softmax_sweep.h"
 
 namespace {
 
@@ -15,8 +14,6 @@ struct Arguments : SoftmaxCall {
   Tensor d_mask;
   Index d_mask_copy_stride;
 };
-
-constexpr Index kLargestBlock = 8 * kTile;
 
 // Where a task sums the gradients of its keys and values.
 struct KeySums {
@@ -119,34 +116,35 @@ class Gradients {
         d_scores_(kTile, kTile),
         weights_(call) {}
 
-  void run(const QueryBlock& block, const KeySums& sums, Index mask_copy) {
-    const size_t count = ceil_div(block.count, kTile);
-    while (tiles_.size() < count) tiles_.emplace_back(call_);
-    for (size_t t = 0; t < count; ++t) read(tiles_[t], block, t);
+  void run(const QueryBlock& block, const QueryBlock* next, const KeySums& sums, Index mask_copy) {
     const Dropout dropout(call_, block);
     Rows d_mask = Rows::of_matrix(call_.d_mask, block.n, block.h);
     d_mask.data += mask_copy * call_.d_mask_copy_stride * sizeof(float);
-    for (KeyTile keys(call_, block); keys.next();) {
-      keys.read(call_.k, key_rows_);
-      keys.read(call_.v, value_rows_);
+    const auto open = [&](Tile& tile, Index number) { read(tile, block, number); };
+    const auto meet = [&](const KeyTile& keys, Tile* tile, const Tile* end) {
+      keys.read_keys(key_rows_);
+      keys.read_values(value_rows_);
       dk_.clear(keys.count);
       dv_.clear(keys.count);
-      for (size_t t = 0; t < count; ++t) {
-        Tile& tile = tiles_[t];
-        tile.for_each_patch(
-            keys, [&](const Patch& patch) { absorb(tile, keys, patch, dropout, d_mask); });
+      for (; tile < end; ++tile) {
+        tile->for_each_patch(
+            keys, [&](const Patch& patch) { absorb(*tile, keys, patch, dropout, d_mask); });
       }
       for (Index j = 0; j < keys.count; ++j) {
         sums.dk.add(keys.positions[j] - sums.first, dk_[j]);
         sums.dv.add(keys.positions[j] - sums.first, dv_[j]);
       }
-    }
-    const Rows dq = Rows::of_head(call_.dq, block.n, block.h);
-    for (size_t t = 0; t < count; ++t) {
-      const Tile& tile = tiles_[t];
+    };
+    const auto close = [&](const Tile& tile) {
+      const Rows dq = Rows::of_head(call_.dq, block.n, block.h);
       transpose(key_rows_, tile.dq_transposed, dq.width, tile.count);
       for (Index i = 0; i < tile.count; ++i) dq.write(tile.positions[i], key_rows_[i], call_.scale);
-    }
+    };
+    sweep(call_, block, next, tiles_,
+          {{&call_.k, &call_.v, &call_.dk, &call_.dv},
+           {&call_.q, &call_.d_output, &call_.output},
+           {&call_.dq}},
+          open, meet, close);
   }
 };
 
@@ -183,8 +181,7 @@ void softmax_backward(const Arguments& call) {
   // With copies of the mask's gradient, a task is a fixed share of the jobs and owns one copy.
   const Index tasks = call.d_mask_copy_stride ? std::min(threads, jobs) : jobs;
   run_tasks(tasks, threads, [&] {
-    return [&, gradients = Gradients(call), blocks = std::vector<QueryBlock>(),
-            order = std::vector<int32_t>()](Index task) mutable {
+    return [&, gradients = Gradients(call), blocks = Blocks()](Index task) mutable {
       for (Index job = task; job < jobs; job += tasks) {
         const Index unit = job / parts, part = job % parts;
         KeySums sums = result_sums(unit);
@@ -195,8 +192,10 @@ void softmax_backward(const Arguments& call) {
                   Rows::of_buffer(spare->dv, call.value_width()), spare->keys.first};
         }
         for (Index member = 0; member < group; ++member) {
-          schedule.list(unit / key_heads, unit % key_heads * group + member, part, blocks, order);
-          for (const QueryBlock& block : blocks) gradients.run(block, sums, task);
+          blocks.for_each(schedule, unit / key_heads, unit % key_heads * group + member, part,
+                          [&](const QueryBlock& block, const QueryBlock* next) {
+                            gradients.run(block, next, sums, task);
+                          });
         }
       }
     };

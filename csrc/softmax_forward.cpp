@@ -1,6 +1,5 @@
 // Softmax attention in one pass over the keys, with a running maximum and sum per query.
-#include "runtime.h"
-#include "softmax_tiles.h"
+#include "softmax_sweep.h"
 
 namespace {
 
@@ -8,20 +7,23 @@ struct Arguments : SoftmaxCall {
   Tensor output, peak, total;
 };
 
-// Each tile of keys is copied once and then serves this many queries.
-constexpr Index kLargestBlock = 8 * kTile;
 // Up to this many queries are faster one by one than in a vector that is mostly empty.
 constexpr Index kFewQueries = kLanes / 4;
 
 // What to subtract before exp. A row that has met no key yet has the peak -inf.
 FT_INLINE Vec shift_for(Vec peak) { return peak == splat(-kInfinity) ? Vec{} : peak; }
 
-void finish_row(const Arguments& call, const QueryBlock& block, Index position, const float* sums,
-                float peak, float total) {
-  const float factor = total == 0 ? 0 : float(call.dropout_gain) / total;
-  Rows::of_head(call.output, block.n, block.h).write(position, sums, factor);
-  call.peak.at<float>(block.n, block.h, position) = peak == -kInfinity ? 0 : peak;
-  call.total.at<float>(block.n, block.h, position) = total;
+void finish_rows(const Arguments& call, const QueryBlock& block, Index count,
+                 const int32_t* positions, Matrix sums, const float* peaks, const float* totals) {
+  const Rows output = Rows::of_head(call.output, block.n, block.h);
+  float *peak = &call.peak.at<float>(block.n, block.h),
+        *total = &call.total.at<float>(block.n, block.h);
+  const float gain = call.dropout_gain;
+  for (Index i = 0; i < count; ++i) {
+    output.write(positions[i], sums[i], totals[i] == 0 ? 0 : gain / totals[i]);
+    peak[positions[i]] = peaks[i] == -kInfinity ? 0 : peaks[i];
+    total[positions[i]] = totals[i];
+  }
 }
 
 // Many queries, one per lane.
@@ -92,9 +94,12 @@ class TiledAttention {
     }
     if (lane < end) exponentiate<1>(tile, lane, patch.keys, shrink);
     if (dropout) drop(dropout, tile, keys, patch);
+    const Matrix weights = scores_.from(0, patch.lane);
+    const Index per_row = call_.paired ? 2 : 1;
+    if (call_.paired) pair_rows(weights, patch.keys, patch.lanes);
     matmul(tile.sums.from(0, patch.lane), {Onto::kScaleColumns, shrink + patch.lane},
-           transposed(value_rows_.from(patch.key, 0)), scores_.from(0, patch.lane),
-           {call_.value_width(), patch.lanes, patch.keys});
+           transposed(value_rows_.from(patch.key / per_row, 0)).in_pairs(call_.paired), weights,
+           {call_.value_width(), patch.lanes, ceil_div(patch.keys, per_row)});
   }
 
  public:
@@ -104,32 +109,28 @@ class TiledAttention {
         value_rows_(kTile, call.value_width()),
         scores_(call) {}
 
-  void run(const QueryBlock& block) {
-    const size_t count = ceil_div(block.count, kTile);
-    while (tiles_.size() < count) tiles_.emplace_back(call_);
-    for (size_t t = 0; t < count; ++t) {
-      Tile& tile = tiles_[t];
-      tile.read(call_, block, t, key_rows_);
+  void run(const QueryBlock& block, const QueryBlock* next) {
+    const Dropout dropout(call_, block);
+    const auto open = [&](Tile& tile, Index number) {
+      tile.read(call_, block, number, key_rows_);
       tile.sums.clear();
       std::fill_n(tile.peak, kTile, -kInfinity);
       std::fill_n(tile.total, kTile, 0.f);
-    }
-    const Dropout dropout(call_, block);
-    for (KeyTile keys(call_, block); keys.next();) {
-      keys.read(call_.k, key_rows_);
-      keys.read(call_.v, value_rows_);
-      for (size_t t = 0; t < count; ++t) {
-        Tile& tile = tiles_[t];
-        tile.for_each_patch(keys, [&](const Patch& patch) { absorb(tile, keys, patch, dropout); });
+    };
+    const auto meet = [&](const KeyTile& keys, Tile* tile, const Tile* end) {
+      keys.read_keys(key_rows_);
+      keys.read_values(value_rows_);
+      for (; tile < end; ++tile) {
+        tile->for_each_patch(keys,
+                             [&](const Patch& patch) { absorb(*tile, keys, patch, dropout); });
       }
-    }
-    for (size_t t = 0; t < count; ++t) {
-      const Tile& tile = tiles_[t];
+    };
+    const auto close = [&](const Tile& tile) {
       transpose(value_rows_, tile.sums, call_.value_width(), tile.count);
-      for (Index i = 0; i < tile.count; ++i) {
-        finish_row(call_, block, tile.positions[i], value_rows_[i], tile.peak[i], tile.total[i]);
-      }
-    }
+      finish_rows(call_, block, tile.count, tile.positions, value_rows_, tile.peak, tile.total);
+    };
+    sweep(call_, block, next, tiles_, {{&call_.k, &call_.v}, {&call_.q}, {&call_.output}}, open,
+          meet, close);
   }
 };
 
@@ -219,7 +220,8 @@ class RowAttention {
       Index column = 0;
       add_values<4>(column, keys.count, shrink);
     }
-    finish_row(call_, block, position, sums_.data, peak[0], sum(total));
+    const float row_peak = peak[0], row_total = sum(total);
+    finish_rows(call_, block, 1, &position, sums_, &row_peak, &row_total);
   }
 
  public:
@@ -235,22 +237,12 @@ class RowAttention {
 };
 
 void softmax(const Arguments& call) {
-  const Index heads = call.batch() * call.heads();
-  if (!heads || !call.length()) return;
   prepare_output(call.output);
-  const Index threads = threads_for(call.work(), call.threads);
-  const Schedule schedule(call, kLargestBlock, threads == 1 ? 1 : ceil_div(8 * threads, heads));
-  run_tasks(heads * schedule.parts(), threads, [&] {
-    return
-        [&, tiled = TiledAttention(call), rows = RowAttention(call),
-         blocks = std::vector<QueryBlock>(), order = std::vector<int32_t>()](Index task) mutable {
-          const Index head = task / schedule.parts();
-          schedule.list(head / call.heads(), head % call.heads(), task % schedule.parts(), blocks,
-                        order);
-          for (const QueryBlock& block : blocks) {
-            block.count <= kFewQueries ? rows.run(block) : tiled.run(block);
-          }
-        };
+  for_all_blocks(call, [&] {
+    return [tiled = TiledAttention(call), rows = RowAttention(call)](
+               const QueryBlock& block, const QueryBlock* next) mutable {
+      block.count <= kFewQueries ? rows.run(block) : tiled.run(block, next);
+    };
   });
 }
 

@@ -81,8 +81,17 @@ void Schedule::list(Index n, Index h, Index part, std::vector<QueryBlock>& block
   }
 }
 
+void QueryBlock::announce(Upcoming& upcoming, Index tile, Tensors tensors) const {
+  const Index first = tile * kTile;
+  for (const Tensor* tensor : tensors) {
+    Rows::of_head(*tensor, n, h).announce(upcoming, std::min(kTile, count - first), [&](Index i) {
+      return position(first + i);
+    });
+  }
+}
+
 KeyTile::KeyTile(const SoftmaxCall& call, const QueryBlock& block)
-    : call_(call), block_(block), ascending(!block.listed) {
+    : call_(&call), block_(&block), ascending(!block.listed) {
   if (ascending) {
     cursor_ = call.reach(block.start).first;
     end_ = call.reach(block.start + block.count - 1).last + 1;
@@ -92,7 +101,7 @@ KeyTile::KeyTile(const SoftmaxCall& call, const QueryBlock& block)
 }
 
 bool KeyTile::next() {
-  if (ascending && !call_.key_mask) {
+  if (ascending && !call_->key_mask) {
     count = std::clamp<Index>(end_ - cursor_, 0, kTile);
     for (Index j = 0; j < kTile; j += kLanes) {
       store(positions + j, (Bits)lane_numbers() + uint32_t(cursor_ + j));
@@ -103,20 +112,34 @@ bool KeyTile::next() {
   Index found = 0, cursor = cursor_;
   for (; found < kTile && cursor < end_; ++cursor) {
     const Index j =
-        ascending ? cursor : call_.indices.at<Index>(block_.n, block_.h, block_.group, cursor);
-    if (j >= 0 && j < call_.keys() && call_.key_mask.allows(block_.n, j)) positions[found++] = j;
+        ascending ? cursor : call_->indices.at<Index>(block_->n, block_->h, block_->group, cursor);
+    if (j >= 0 && j < call_->keys() && call_->key_mask.allows(block_->n, j)) positions[found++] = j;
   }
   cursor_ = cursor;
   return (count = found);
 }
 
-void KeyTile::read(const Tensor& keys_or_values, Matrix target) const {
-  const Rows rows = Rows::of_head(keys_or_values, block_.n, call_.key_head(block_.h));
-  for (Index j = 0; j < count; ++j) rows.read(positions[j], target[j]);
+void KeyTile::announce(Upcoming& upcoming, Tensors tensors) const {
+  for (const Tensor* tensor : tensors) {
+    Rows::of_head(*tensor, block_->n, call_->key_head(block_->h))
+        .announce(upcoming, count, [&](Index j) { return positions[j]; });
+  }
+}
+
+void KeyTile::read_keys(Matrix target) const {
+  const Rows k =
+      Rows::of_head(call_->k, block_->n, call_->key_head(block_->h)).in_pairs(call_->paired);
+  for (Index j = 0; j < count; ++j) k.read(positions[j], target[j]);
+}
+
+void KeyTile::read_values(Matrix target) const {
+  const Rows v = Rows::of_head(call_->v, block_->n, call_->key_head(block_->h));
+  for (Index j = 0; j < count; ++j) v.read(positions[j], target[j]);
+  if (call_->paired) pair_rows(target, count, v.width);
 }
 
 void KeyTile::read_mask(Index query, Index begin, Index end, float* target) const {
-  const Rows mask = Rows::of_matrix(call_.mask, block_.n, block_.h);
+  const Rows mask = Rows::of_matrix(call_->mask, block_->n, block_->h);
   if (ascending && positions[end - 1] - positions[begin] == end - 1 - begin) {
     return mask.columns(positions[begin], end - begin).read(query, target);
   }
@@ -128,13 +151,14 @@ void KeyTile::read_mask(Index query, Index begin, Index end, float* target) cons
 
 void QueryTile::read(const SoftmaxCall& call, const QueryBlock& block, Index number, Matrix rows) {
   count = std::min(kTile, block.count - number * kTile);
-  const Rows q = Rows::of_head(call.q, block.n, block.h);
+  const Rows q = Rows::of_head(call.q, block.n, block.h).in_pairs(call.paired);
   const float scale = call.scale;
   for (Index i = 0; i < count; ++i) {
     positions[i] = block.position(number * kTile + i);
     const SoftmaxCall::Span span = call.reach(positions[i]);
     first[i] = span.first, last[i] = span.last;
     q.read(positions[i], rows[i]);
+    if (call.paired) continue;  // Scaling would round them.
     for (Index e = 0; e < q.width; e += kLanes) store(rows[i] + e, load(rows[i] + e) * scale);
   }
   for (Index i = count; i < whole_vectors(count); ++i) positions[i] = first[i] = 0, last[i] = -1;
@@ -166,8 +190,10 @@ bool Scores::compute(const QueryTile& queries, const KeyTile& keys, Matrix key_r
                      const Patch& patch) {
   const bool masked = bool(call_.mask);
   if (masked && !read_mask(queries, keys, patch)) return false;
-  matmul(from(0, patch.lane), kOverwrite, plain(key_rows.from(patch.key, 0)),
-         queries.transposed.from(0, patch.lane), {patch.keys, patch.lanes, call_.width()});
+  const float scale = call_.scale;
+  matmul(from(0, patch.lane), call_.paired ? Onto{Onto::kOverwriteScaled, &scale} : kOverwrite,
+         plain(key_rows.from(patch.key, 0)).in_pairs(call_.paired),
+         queries.transposed.from(0, patch.lane), {patch.keys, patch.lanes, call_.depth()});
   const float self_bias = call_.self_bias;
   if (!masked && !patch.ragged && !self_bias) return true;
 

@@ -17,11 +17,13 @@ struct SoftmaxCall {
   Index seed, first, last, dropout_threshold;
   double scale, dropout_gain, self_bias;
   Index threads;
+  Index paired;  // Whether tiles are multiplied as pairs of bfloat16s. Only in a forward pass.
 
   Index batch() const { return q.size[0]; }
   Index length() const { return q.size[1]; }
   Index heads() const { return q.size[2]; }
   Index width() const { return q.size[3]; }
+  Index depth() const { return paired ? width() / 2 : width(); }
   Index keys() const { return k.size[1]; }
   Index value_width() const { return v.size[3]; }
   Index key_head(Index h) const { return h / (heads() / k.size[2]); }
@@ -43,6 +45,7 @@ struct QueryBlock {
   Index group;            // and their row of `indices`: -1 if they have none.
 
   Index position(Index i) const { return listed ? listed[i] : start + i; }
+  void announce(Upcoming& upcoming, Index tile, Tensors tensors) const;
 };
 
 // Cuts each head's queries into blocks, and the blocks into parts of about equal work.
@@ -54,7 +57,6 @@ class Schedule {
  public:
   Schedule(const SoftmaxCall& call, Index largest_block, Index wanted_parts);
   Index parts() const { return bounds_.size() - 1; }
-  Index tiles_per_block() const { return ceil_div(block_size_, kTile); }
   SoftmaxCall::Span keys_of(Index part) const;
   // Refills `blocks`. Listed positions point into `order`.
   void list(Index n, Index h, Index part, std::vector<QueryBlock>& blocks,
@@ -63,8 +65,8 @@ class Schedule {
 
 // Steps through a block's keys, up to kTile at a time. Padding is left out, so it is never read.
 class KeyTile {
-  const SoftmaxCall& call_;
-  const QueryBlock& block_;
+  const SoftmaxCall* call_;
+  const QueryBlock* block_;
   Index cursor_ = 0, end_ = 0;
 
  public:
@@ -74,7 +76,9 @@ class KeyTile {
 
   KeyTile(const SoftmaxCall& call, const QueryBlock& block);
   bool next();
-  void read(const Tensor& keys_or_values, Matrix target) const;
+  void announce(Upcoming& upcoming, Tensors tensors) const;
+  void read_keys(Matrix target) const;
+  void read_values(Matrix target) const;
   // One query's entries of the mask, as floats to add.
   void read_mask(Index query, Index begin, Index end, float* target) const;
 };
@@ -112,11 +116,13 @@ struct Patch {
 struct QueryTile {
   Index count = 0;
   int32_t positions[kTile], first[kTile], last[kTile];
-  Buffer transposed;  // E x kTile, times the scale
+  Buffer transposed;  // E x kTile, times the scale unless paired
 
   explicit QueryTile(const SoftmaxCall& call) : transposed(whole_vectors(call.width()), kTile) {}
   // Takes the block's tile of this number, and leaves its scaled rows in `rows`.
   void read(const SoftmaxCall& call, const QueryBlock& block, Index number, Matrix rows);
+
+  Index last_key() const { return last[count - 1]; }
 
   template <class Visit>
   void for_each_patch(const KeyTile& keys, Visit visit) const {
@@ -133,6 +139,7 @@ struct QueryTile {
       const int32_t* low = std::lower_bound(begin, end, first[lane]);
       const int32_t* high = std::upper_bound(low, end, last[final]);
       if (low == high) continue;
+      low -= (low - begin) % 2;  // Values may be held in pairs.
       const bool ragged = first[final] > low[0] || high[-1] > last[lane];
       visit(Patch{lane, whole_vectors(lanes), low - begin, high - low, ragged});
     }

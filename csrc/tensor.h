@@ -1,7 +1,11 @@
 // The caller's memory: a pointer, a dtype, sizes and strides. The caller has checked them.
 #pragma once
 
+#include <algorithm>
+#include <initializer_list>
+
 #include "matrix.h"
+#include "upcoming.h"
 
 enum class Dtype : int64_t { kAbsent, kFloat32, kBfloat16, kFloat16, kBool, kInt64 };
 
@@ -29,6 +33,13 @@ struct Tensor {
   bool allows(Index n, Index j) const { return !*this || at<uint8_t>(n, j); }
 };
 
+using Tensors = std::initializer_list<const Tensor*>;
+
+// A tensor without entries has no address, though its other axes may be too long to loop over.
+inline bool all_empty(Tensors tensors) {
+  return std::none_of(tensors.begin(), tensors.end(), [](const Tensor* t) { return t->data; });
+}
+
 // One sample and head of a tensor, seen as a matrix.
 struct Rows {
   char* data;
@@ -45,11 +56,29 @@ struct Rows {
     const Index bytes = t.element_size();
     return {t.address(n, h), t.dtype, t.stride[2] * bytes, t.stride[3] * bytes, t.size[3]};
   }
+  static Rows of_table(const Tensor& t) {
+    const Index bytes = t.element_size();
+    return {t.data, t.dtype, t.stride[0] * bytes, t.stride[1] * bytes, t.size[1]};
+  }
+  static Rows of_vector(const Tensor& t) {
+    return {t.data, t.dtype, 0, t.stride[0] * t.element_size(), t.size[0]};
+  }
   static Rows of_buffer(Matrix m, Index width) {
     return {reinterpret_cast<char*>(m.data), Dtype::kFloat32, m.stride * 4, 4, width};
   }
   Rows columns(Index first, Index count) const {
     return {data + first * column_bytes, dtype, row_bytes, column_bytes, count};
+  }
+
+  // Contiguous bfloat16s, to be copied two at a time as if they were floats.
+  Rows in_pairs(bool flag) const {
+    return flag ? Rows{data, Dtype::kFloat32, row_bytes, 4, width / 2} : *this;
+  }
+  // Lists the rows position(0) to position(count - 1), unless their entries are scattered.
+  template <class Position>
+  FT_INLINE void announce(Upcoming& upcoming, Index count, Position position) const {
+    if (column_bytes > 4) return;
+    upcoming.add(count, width * column_bytes, [=, *this](Index i) { return address(position(i)); });
   }
 
   char* address(Index row) const { return data + row * row_bytes; }

@@ -1,7 +1,6 @@
 // The best keys of each query. Scores come in the softmax kernel's tiles; one vector comparison
 // against each query's weakest candidate so far rejects nearly all of them.
-#include "runtime.h"
-#include "softmax_tiles.h"
+#include "softmax_sweep.h"
 
 namespace {
 
@@ -82,42 +81,31 @@ class Selection {
   explicit Selection(const Arguments& call)
       : call_(call), top_(call.best.size[3]), key_rows_(kTile, call.width()), scores_(call) {}
 
-  void run(const QueryBlock& block) {
-    const size_t count = ceil_div(block.count, kTile);
-    while (tiles_.size() < count) tiles_.emplace_back(call_);
-    for (size_t t = 0; t < count; ++t) {
-      Tile& tile = tiles_[t];
-      tile.read(call_, block, t, key_rows_);
+  void operator()(const QueryBlock& block, const QueryBlock* next) {
+    const auto open = [&](Tile& tile, Index number) {
+      tile.read(call_, block, number, key_rows_);
       std::fill_n(tile.weakest, kTile, -kInfinity);
       for (Index i = 0; i < tile.count; ++i) *std::fill_n(heap(tile, i), top_, 0) = ~Candidate{0};
-    }
-    for (KeyTile keys(call_, block); keys.next();) {
-      keys.read(call_.k, key_rows_);
-      for (size_t t = 0; t < count; ++t) {
-        tiles_[t].for_each_patch(keys, [&](const Patch& patch) { absorb(tiles_[t], keys, patch); });
+    };
+    const auto meet = [&](const KeyTile& keys, Tile* tile, const Tile* end) {
+      keys.read_keys(key_rows_);
+      for (; tile < end; ++tile) {
+        tile->for_each_patch(keys, [&](const Patch& patch) { absorb(*tile, keys, patch); });
       }
-    }
-    for (Index i = 0; i < block.count; ++i) {
-      const Candidate* chosen = heap(tiles_[i / kTile], i % kTile);
-      Index* best = &call_.best.at<Index>(block.n, block.h, block.position(i));
-      for (Index slot = 0; slot < top_; ++slot) best[slot] = int32_t(~uint32_t(chosen[slot]));
-    }
+    };
+    const auto close = [&](Tile& tile) {
+      for (Index i = 0; i < tile.count; ++i) {
+        const Candidate* chosen = heap(tile, i);
+        Index* best = &call_.best.at<Index>(block.n, block.h, tile.positions[i]);
+        for (Index slot = 0; slot < top_; ++slot) best[slot] = int32_t(~uint32_t(chosen[slot]));
+      }
+    };
+    sweep(call_, block, next, tiles_, {{&call_.k}, {&call_.q}, {}}, open, meet, close);
   }
 };
 
 void top_keys(const Arguments& call) {
-  if (!call.best.bytes()) return;
-  const Index heads = call.batch() * call.heads(), threads = threads_for(call.work(), call.threads);
-  const Schedule schedule(call, 8 * kTile, threads == 1 ? 1 : ceil_div(4 * threads, heads));
-  run_tasks(heads * schedule.parts(), threads, [&] {
-    return [&, selection = Selection(call), blocks = std::vector<QueryBlock>(),
-            order = std::vector<int32_t>()](Index task) mutable {
-      const Index head = task / schedule.parts();
-      schedule.list(head / call.heads(), head % call.heads(), task % schedule.parts(), blocks,
-                    order);
-      for (const QueryBlock& block : blocks) selection.run(block);
-    };
-  });
+  if (call.best.bytes()) for_all_blocks(call, [&] { return Selection(call); });
 }
 
 }  // namespace

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ._options import nearest_match, whole_number
-from ._projection import project
+from ._projection import add_norm, project
 from ._shortcuts import drop
 from .events import EventDispatcher, IntermediateOutput
 
@@ -78,8 +78,8 @@ class Block(nn.Module):
 
     def _join(self, norm: nn.Module, x: Tensor, update: Tensor) -> Tensor:
         """x once the branch's result is added."""
-        x = x + drop(self.dropout, update)
-        return x if self.norm_first else norm(x)
+        update = drop(self.dropout, update)
+        return x + update if self.norm_first else add_norm(norm, x, update)
 
     def _feed_forward(self, norm: nn.Module, x: Tensor) -> Tensor:
         hidden = project(self.linear1, self._branch(norm, x), self.activation)

@@ -29,6 +29,22 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
     return getattr(torch.ops.fast_transformers, name).default
 
 
+class _Eager(torch.autograd.Function):
+    """An operator's autograd rule without the dispatcher, which takes longer than a short call."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        *fields, request, operator = arguments
+        results = operator._run(operator.call_type(*fields), request)
+        operator._save(ctx, arguments[:-1], results)
+        ctx.operator = operator
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        return ctx.operator._backward(ctx, gradients)
+
+
 class _Operator:
     """The torch operator `name(*call, backend)`, and `name_backward` if it is differentiable.
 
@@ -62,15 +78,19 @@ class _Operator:
     def __call__(self, call: Any) -> Sequence[Tensor]:
         request = backends.requested()
         results: Sequence[Tensor]
-        if _tracing.needs_plain_torch():
+        tensors = call[: self.tensors]
+        if _tracing.ordinary(*tensors):
+            if self.inputs and _tracing.recorded(*tensors):
+                results = _Eager.apply(*call, request, self)
+            else:
+                results = self._run(call, request)
+        elif _tracing.needs_plain_torch():
             if request not in (backends.AUTOMATIC, "portable"):
                 raise RuntimeError(
                     f"The {request} back end cannot run under ONNX export, torch.func or "
                     "forward-mode AD. The portable one can."
                 )
             results = getattr(portable, self.name)(call)
-        elif _tracing.unobserved(*call[: self.tensors]):
-            results = self._run(call, request)  # The dispatcher costs more than a recurrent step.
         else:
             results = self.forward_op(*call, request)
         return results
@@ -83,6 +103,8 @@ class _Operator:
         *fields, results, gradients, needed, request = arguments
         call = self.call_type(*fields)
         kernel = getattr(backends.choose(request, self.name, call), f"{self.name}_backward")
+        # Autograd may hand over a gradient whose zeros or whose sign are only a flag.
+        gradients = [None if x is None or x._is_zerotensor() else x.resolve_neg() for x in gradients]
         return list(kernel(call, results, gradients, needed))
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -91,7 +113,7 @@ class _Operator:
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*output[self.outputs :])
 
-    def _backward(self, ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    def _backward(self, ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         *options, request = ctx.options
         call = self.call_type(*saved[: self.tensors], *options)
@@ -100,7 +122,9 @@ class _Operator:
         if torch.is_grad_enabled():  # create_graph=True: the kernels differentiate only once.
             found = portable.differentiate(getattr(portable, self.name), call, gradients, needed)
         else:
-            found = self.backward_op(*call, list(saved[self.tensors :]), gradients, needed, request)
+            direct = _tracing.ordinary(*saved, *gradients)
+            backward = self._run_backward if direct else self.backward_op
+            found = backward(*call, list(saved[self.tensors :]), gradients, needed, request)
         remaining = iter(found)
         return tuple(next(remaining) if flag else None for flag in ctx.needs_input_grad)
 

@@ -1,23 +1,40 @@
-"""Tests for when a shortcut can be taken without anybody noticing."""
+"""When a module's call can be left out without anybody noticing."""
 
-import torch
+from typing import TypeGuard, TypeVar
+
 from torch import Tensor, nn
 from torch.nn.modules import module as global_hooks
 
-
-def is_eager() -> bool:
-    """False under torch.compile, torch.export and torch.func, where values cannot be read."""
-    return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+_Kind = TypeVar("_Kind", bound=nn.Module)
 
 
-def is_plain_dropout(module: nn.Module) -> bool:
-    """Whether `module` is stock dropout (or none) without hooks, so that it need not be called."""
-    return type(module) in (nn.Dropout, nn.Identity) and not (
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+        or "forward" in module.__dict__
     )
+
+
+def is_stock(module: object, kind: type[_Kind]) -> TypeGuard[_Kind]:
+    """Whether calling `module` runs the `forward` of `kind`, and nothing else."""
+    return type(module) is kind and not (
+        _is_hooked(module)
+        or global_hooks._global_forward_hooks
+        or global_hooks._global_forward_pre_hooks
+        or global_hooks._global_backward_hooks
+        or global_hooks._global_backward_pre_hooks
+    )
+
+
+def is_plain_dropout(module: nn.Module) -> bool:
+    """Whether `module` is stock dropout (or none) without hooks, so that a kernel may do its work.
+
+    Global hooks do not count: a profiler must not make attention form its L×S weights.
+    """
+    return type(module) in (nn.Dropout, nn.Identity) and not _is_hooked(module)
 
 
 def dropout_rate(module: nn.Module) -> float:
@@ -27,9 +44,7 @@ def dropout_rate(module: nn.Module) -> float:
 
 def drop(dropout: nn.Module, x: Tensor) -> Tensor:
     """dropout(x), without the cost of a module call when that would do nothing."""
-    if is_plain_dropout(dropout) and not (
-        dropout_rate(dropout) or global_hooks._global_forward_hooks
-    ):
+    if is_stock(dropout, nn.Dropout) and not (dropout.training and dropout.p):
         return x
     dropped: Tensor = dropout(x)
     return dropped

@@ -2,10 +2,17 @@
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_eager() -> bool:
+    """False under torch.compile, torch.export and torch.func, where values cannot be read."""
+    return not (is_compiling() or _are_functorch_transforms_active())
 
 
 def exporting_onnx() -> bool:
@@ -15,23 +22,31 @@ def exporting_onnx() -> bool:
 
 def needs_plain_torch() -> bool:
     """True under ONNX export, torch.func and forward-mode AD, which cannot see into an operator."""
-    return (
-        torch._C._are_functorch_transforms_active()
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0 or exporting_onnx()
+
+
+def ordinary(*tensors: Tensor | None) -> bool:
+    """True for CPU tensors that are just their memory, and that no compiler or tracer follows."""
+    if (
+        is_compiling()
+        or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or exporting_onnx()
-    )
-
-
-def unobserved(*arguments: object) -> bool:
-    """True if no compiler, tracer, tensor subclass or autograd graph follows these CPU tensors."""
-    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing():
+        or is_in_torch_dispatch_mode()
+        or _is_tracing()
+    ):
         return False
-    recording = torch.is_grad_enabled()
-    for argument in arguments:
-        if isinstance(argument, Tensor) and (
-            type(argument) not in _PLAIN_TYPES
-            or not argument.is_cpu
-            or (recording and argument.requires_grad)
+    for x in tensors:
+        if x is not None and (
+            type(x) not in _PLAIN_TYPES or not x.is_cpu or x.is_neg() or x._is_zerotensor()
         ):
             return False
     return True
+
+
+def recorded(*tensors: Tensor | None) -> bool:
+    """Whether autograd follows what is done with these tensors."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def unobserved(*tensors: Tensor | None) -> bool:
+    return ordinary(*tensors) and not recorded(*tensors)

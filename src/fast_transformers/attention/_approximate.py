@@ -5,7 +5,7 @@ import warnings
 from torch import Tensor, nn
 
 from .._options import whole_number
-from .._shortcuts import is_eager
+from .._tracing import is_eager
 from ..events import EventDispatcher
 from ..functional._clustered import Clusters, cluster_queries, top_clustered_attention
 from ..functional._selection import WORD_BITS

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._shortcuts import is_eager
+from .._tracing import is_eager
 from ..masking import BaseMask, FullMask, LengthMask, TriangularCausalMask, _UnspecifiedMask
 
 MaskLike: TypeAlias = BaseMask | Tensor | None

@@ -117,9 +117,11 @@ class Scan(NamedTuple):
         sequences(self.cu_seqlens, self.q.shape[1])
         decay = self.log_decay
         # Elsewhere than on a CPU, looking at a value would stall the device.
-        if decay is not None and decay.is_cpu and decay.numel() and decay.amax() > 0:
+        if decay is None or not decay.is_cpu or not decay.numel() or decay.amax() <= 0:
+            return
+        if (largest := float(decay.nan_to_num(0, torch.inf).amax())) > 0:  # Padding may hold NaN.
             raise ValueError(
-                f"log_decay reaches {float(decay.amax()):.3g}, but must be at most 0. "
+                f"log_decay reaches {largest:.3g}, but must be at most 0. "
                 "Pass the logarithm of the decay, such as logsigmoid(x)."
             )
 

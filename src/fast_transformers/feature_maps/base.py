@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
+
+from .._shortcuts import is_stock
 
 
 class FeatureMap(nn.Module):
@@ -79,20 +80,10 @@ def is_plain_elu(module: object) -> bool:
 
     A subclass, a hook or a method replaced on the instance all need the module to be called.
     """
-    if type(module) is not ActivationFunctionFeatureMap:
-        return False
-    patched = any(
-        name in module.__dict__
-        for name in ("forward", "forward_queries", "forward_keys", "new_feature_map")
+    return (
+        is_stock(module, ActivationFunctionFeatureMap)
+        and module.activation_function is _elu_plus_one
+        and "forward_queries" not in module.__dict__
+        and "forward_keys" not in module.__dict__
+        and "new_feature_map" not in module.__dict__
     )
-    hooked = (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
-    return module.activation_function is _elu_plus_one and not patched and not hooked

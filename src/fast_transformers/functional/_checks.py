@@ -112,7 +112,10 @@ def checked_cu_seqlens(cu_seqlens: Tensor | None, q: Tensor, k: Tensor) -> Tenso
             "cu_seqlens needs a batch of 1 and as many keys as queries, "
             f"but q is {tuple(q.shape)} and k is {tuple(k.shape)}."
         )
-    return cu_seqlens.to(q.device, torch.int64)
+    if cu_seqlens.is_meta:
+        check_tensor("cu_seqlens", cu_seqlens, (cu_seqlens.dtype,), q)
+    # A copy: the backward pass trusts these values, and a loader may refill its buffer before then.
+    return cu_seqlens.to(q.device, torch.int64, copy=True)
 
 
 def checked_scale(scale: float | None, q: Tensor) -> float:

@@ -24,7 +24,7 @@ def top_keys(
     key_mask: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Int64 (N,H,L,count): the allowed keys of largest q·k, in any order; -1 if there are too few."""
+    """Int64 (N,H,L,count): the allowed keys of largest q·k, in any order; -1 for too few."""
     q, k, _ = _checks.checked_qkv(q, k, k)
     if count < 0:
         raise ValueError(f"The number of top keys is {count}, but must not be negative.")
@@ -72,6 +72,6 @@ def hamming_kmeans(
     restarts = (coins << torch.arange(bits, device=hashes.device)).sum(2)
     real = _checks.checked_key_mask(real, hashes.mT)
     groups, counts, centroids = _operators.kmeans(
-        calls.KMeans(hashes, real, centroids, restarts, bits)
+        calls.KMeans(hashes, real, centroids, restarts, int(bits))
     )
     return groups, counts, centroids

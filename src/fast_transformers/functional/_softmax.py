@@ -16,23 +16,29 @@ _FAR = 1 << 40  # Beyond any sequence, yet safe to add to a position.
 
 def _position(name: str, value: Any) -> Any:
     if isinstance(value, int | Integral):
-        return max(-_FAR, min(int(value), _FAR)) if not torch.compiler.is_compiling() else value
+        return int(value) if not torch.compiler.is_compiling() else value
     if isinstance(value, torch.SymInt):
         return value
     raise TypeError(f"{name} must be made of integers, but holds {value!r}.")
+
+
+def _near(position: Any) -> Any:
+    if torch.compiler.is_compiling() or isinstance(position, torch.SymInt):
+        return position
+    return max(-_FAR, min(position, _FAR))
 
 
 def _reach(causal: bool, window: tuple[int, int] | None, offset: int) -> tuple[Any, Any]:
     """Query i sees keys i + first to i + last. None is no limit."""
     offset = _position("offset", offset)
     if window is None:
-        return None, offset if causal else None
+        return None, _near(offset) if causal else None
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise TypeError(f"window is {window!r}, but must be a pair (left, right).")
     left, right = _position("window", window[0]), _position("window", window[1])
     if left < 0 or right < 0:
         raise ValueError(f"window is {window!r}, but neither side may be negative.")
-    return offset - left, offset if causal else offset + right
+    return _near(offset - left), _near(offset if causal else offset + right)
 
 
 def _call(

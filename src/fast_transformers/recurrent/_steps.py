@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._shortcuts import is_eager
+from .._tracing import is_eager
 from ..attention._masks import MaskLike, mask_or_all, padding_mask
 
 

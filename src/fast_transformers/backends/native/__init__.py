@@ -8,12 +8,15 @@ import torch
 
 from ..calls import KMeans
 from . import _library
+from ._dense import add_norm, linear
 from ._kernels import hash_bits, kmeans, scan, scan_backward, softmax, softmax_backward, top_keys
 
 __all__ = [
+    "add_norm",
     "hash_bits",
     "instruction_set",
     "kmeans",
+    "linear",
     "refusal",
     "scan",
     "scan_backward",

@@ -25,7 +25,7 @@ def _expanded(mask: Tensor | None, call: Softmax) -> Tensor | None:
     return mask.expand(batch, heads, length, call.k.shape[1])
 
 
-def _softmax_fields(call: Softmax) -> tuple[Argument, ...]:
+def _softmax_fields(call: Softmax, paired: bool = False) -> tuple[Argument, ...]:
     return (
         call.q,
         call.k,
@@ -43,12 +43,20 @@ def _softmax_fields(call: Softmax) -> tuple[Argument, ...]:
         call.dropout_gain,
         call.self_bias,
         torch.get_num_threads(),
+        paired,
     )
 
 
+def _adjacent_channels(x: Tensor) -> Tensor:
+    return x if x.stride(3) == 1 else x.contiguous()
+
+
 def softmax(call: Softmax) -> tuple[Tensor, ...]:
-    results = call.empty_results()
-    _library.active().run("softmax", *_softmax_fields(call), *results)
+    build, results = _library.active(), call.empty_results()
+    paired = build.has_pair_dots and call.q.dtype == torch.bfloat16 and call.q.shape[3] % 2 == 0
+    if paired:
+        call = call._replace(q=_adjacent_channels(call.q), k=_adjacent_channels(call.k))
+    build.run("softmax", *_softmax_fields(call, paired), *results)
     return results
 
 

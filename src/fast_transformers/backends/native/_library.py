@@ -20,6 +20,7 @@ _PACK_TENSOR = [struct.Struct("=Qq" + 2 * f"{n}q{8 * (4 - n)}x").pack for n in r
 _ABSENT = _PACK_TENSOR[0](0, 0)
 _pack_int, _pack_float = struct.Struct("=q").pack, struct.Struct("=d").pack
 _OUT_OF_MEMORY = 1
+_WITH_BFLOAT16 = 3
 
 
 class Unavailable(Exception):
@@ -33,8 +34,10 @@ def _pack(x: Argument) -> bytes:
         return _pack_int(x)
     if isinstance(x, float):
         return _pack_float(x)
-    strides = x.stride()
-    return _PACK_TENSOR[len(strides)](x.data_ptr(), DTYPES[x.dtype], *x.shape, *strides)
+    pointer, strides = x.data_ptr(), x.stride()
+    if not pointer and x.numel():
+        raise RuntimeError(f"A tensor of shape {tuple(x.shape)} has no memory behind it.")
+    return _PACK_TENSOR[len(strides)](pointer, DTYPES[x.dtype], *x.shape, *strides)
 
 
 def _load(instruction_set: str) -> ctypes.CDLL:
@@ -51,12 +54,18 @@ def _load(instruction_set: str) -> ctypes.CDLL:
     )
 
 
+def _instruction_level() -> int:
+    """See csrc/cpu.cpp."""
+    return int(_load("baseline").ft_instruction_level())
+
+
 class Build:
     """The kernels for one instruction set. ctypes releases the GIL while they run."""
 
     def __init__(self, instruction_set: str) -> None:
         self.name = instruction_set
         self._library = _load(instruction_set)
+        self.has_pair_dots = instruction_set == "avx512" and _instruction_level() >= _WITH_BFLOAT16
 
     def run(self, kernel: str, *arguments: Argument) -> None:
         packed = b"".join(map(_pack, arguments))
@@ -69,7 +78,7 @@ class Build:
 
 def supported_builds() -> tuple[str, ...]:
     """The instruction sets that this processor has, narrowest first."""
-    return INSTRUCTION_SETS[: _load("baseline").ft_instruction_level() + 1]
+    return INSTRUCTION_SETS[: _instruction_level() + 1]
 
 
 @cache
