@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._autocast import without_autocast
 from ._checks import accumulation_dtype, autocast_inputs, checked_qkv
 from ._groups import group_sums, spread
 from ._padding import without_padding
@@ -94,7 +95,7 @@ def top_clustered_attention(
     )
     if causal:
         return exact
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q):
         mass, rest = _split_at_top(means, k, v, top, key_mask, scale, dropout)
         return spread(rest.to(q.dtype), groups).addcmul_(spread(mass.to(q.dtype), groups), exact)
 

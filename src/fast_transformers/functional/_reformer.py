@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._autocast import without_autocast
 from ._checks import accumulation_dtype, checked_qkv, checked_scale
 from ._padding import without_padding
 from ._softmax import gathered_attention
@@ -16,7 +17,7 @@ def hash_buckets(k: Tensor, bits: int) -> Tensor:
     """(N,H,L): argmax [Pk, −Pk] for k (N,L,H,E) and a fresh standard normal P (bits, E)."""
     wide = accumulation_dtype(k.dtype)
     planes = torch.randn(bits, k.shape[3], dtype=torch.float32, device=k.device)
-    with torch.autocast(k.device.type, enabled=False):
+    with without_autocast(k):
         projections = k.detach().to(wide) @ planes.to(wide).T
     # The largest magnitude and its sign, which saves concatenating.
     negative = projections < 0
