@@ -1,4 +1,4 @@
-"""What the processor can do at best, and how several works are timed against each other."""
+"""What the processor can do at best, how works are timed against each other, and the table."""
 
 import ctypes
 import os
@@ -9,6 +9,12 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
 
 Timer = Callable[[], float]
 
@@ -37,3 +43,13 @@ def in_turns(timers: Sequence[Timer], rounds: int) -> list[float]:
     """Each timer's median. Taking turns exposes all of them to the same changes in load."""
     table = [[timer() for timer in timers] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*table, strict=True)]
+
+
+def print_table(
+    title: str, columns: Sequence[str], measure: Callable[[Any], list[str]], rows: Sequence[Any]
+) -> None:
+    """Measures each row, and prints Markdown. The bar has no thread that could disturb a timing."""
+    table = Table(*columns, title=title, box=box.MARKDOWN)
+    for row in track(rows, "Measuring", auto_refresh=False, console=Console(stderr=True)):
+        table.add_row(*measure(row))
+    Console(width=120).print(table)

@@ -13,12 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from machine import fma_limit, in_turns
-from rich import box
-from rich.console import Console
-from rich.progress import track
-from rich.table import Table
-from works import ORIGINAL, ROWS, Row, Side
+from machine import fma_limit, in_turns, print_table
+from works import ORIGINAL, ROWS, Row, Side, agree
 
 ROOT = Path(__file__).parent.parent
 # By path, because in the original's process our package cannot be imported.
@@ -57,14 +53,6 @@ class Contender:
         return self.process.submit(_measure, quantity).result()
 
 
-def _check(name: str, ours: Contender, peer: Contender) -> None:
-    tolerance = 2e-2 if "bfloat16" in name else 1e-3
-    for got, expected in zip(ours.results, peer.results, strict=True):
-        error = abs(got - expected).max() / abs(expected).max()
-        if not error <= tolerance:
-            raise SystemExit(f"{name}: the results differ by {error:.2g} of their largest value.")
-
-
 def compare(row: Row, args: argparse.Namespace, limit: float) -> list[str]:
     """The cells of one row."""
     ours = Contender(row.ours, args.threads)
@@ -74,7 +62,7 @@ def compare(row: Row, args: argparse.Namespace, limit: float) -> list[str]:
         if _is_installed(name, args.original)
     }
     for name, peer in peers.items():
-        _check(f"{row.name} against {name}", ours, peer)
+        agree(f"{row.name} against {name}", ours.results, peer.results)
     sides = [ours, *peers.values()]
     ours_time, *times = in_turns([partial(x.measure, "seconds") for x in sides], args.rounds)
     ours_peak, *peaks = (x.measure("peak_bytes") for x in sides)
@@ -125,10 +113,7 @@ def main() -> None:
         f"FMA limit {limit / 1e9:.0f} GFLOP/s"
     )
     columns = "Work", "ms", "MiB", "Of limit", "Fastest peer", "Its ms", "Its MiB", "Ratio"
-    table = Table(*columns, title=title, box=box.MARKDOWN)
-    for row in track(rows, "Measuring", auto_refresh=False, console=Console(stderr=True)):
-        table.add_row(*compare(row, args, limit))
-    Console(width=120).print(table)
+    print_table(title, columns, partial(compare, args=args, limit=limit), rows)
 
 
 if __name__ == "__main__":

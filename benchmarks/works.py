@@ -4,7 +4,7 @@ The original has our import name, so one function serves both libraries, each in
 With `exact`, a row that is random takes settings under which all sides must agree.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -19,12 +19,12 @@ L, H, E = 4096, 8, 64
 ORIGINAL = "the original"
 
 
-def _random(*shapes: tuple[int, ...]) -> list[Tensor]:
+def random(*shapes: tuple[int, ...]) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator) for shape in shapes]
 
 
-def _work(function: Callable[..., Tensor], inputs: list[Tensor], train: bool = False) -> Work:
+def work_of(function: Callable[..., Tensor], inputs: list[Tensor], train: bool = False) -> Work:
     """The output; or in training the gradients, for an output shaped like the first input."""
     if not train:
         return torch.no_grad()(lambda: [function(*inputs)])
@@ -32,8 +32,17 @@ def _work(function: Callable[..., Tensor], inputs: list[Tensor], train: bool = F
     return lambda: list(torch.autograd.grad(function(*inputs), inputs, gradient))
 
 
+def agree(name: str, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
+    """Ends the benchmark unless both sides computed the same tensors or arrays."""
+    tolerance = 2e-2 if "bfloat16" in name else 1e-3
+    for got, expected in zip(ours, theirs, strict=True):
+        error = abs(got - expected).max() / abs(expected).max()
+        if not error <= tolerance:
+            raise SystemExit(f"{name}: the results differ by {error:.2g} of their largest value.")
+
+
 def _qkv(length: int = L, dtype: torch.dtype = torch.float32) -> list[Tensor]:
-    return [x.to(dtype) for x in _random(*3 * [(1, length, H, E)])]
+    return [x.to(dtype) for x in random(*3 * [(1, length, H, E)])]
 
 
 def module(
@@ -53,7 +62,7 @@ def module(
     length = exact_length if exact else L
     mask = masking.TriangularCausalMask(length) if causal else masking.FullMask(length)
     real = masking.FullMask(1, length)
-    return _work(lambda *qkv: attention(*qkv, mask, real, real), _qkv(length, dtype), train)
+    return work_of(lambda *qkv: attention(*qkv, mask, real, real), _qkv(length, dtype), train)
 
 
 def sdpa(
@@ -68,14 +77,14 @@ def sdpa(
     attend = partial(
         scaled_dot_product_attention, is_causal=causal, dropout_p=0.0 if exact else dropout
     )
-    return _work(_heads_first(attend), _stored_heads_first(_qkv(dtype=dtype)), train)
+    return work_of(heads_first(attend), stored_heads_first(_qkv(dtype=dtype)), train)
 
 
-def _stored_heads_first(tensors: list[Tensor]) -> list[Tensor]:
+def stored_heads_first(tensors: list[Tensor]) -> list[Tensor]:
     return [x.transpose(1, 2).contiguous().transpose(1, 2) for x in tensors]
 
 
-def _heads_first(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def heads_first(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *qkv: attend(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2)
 
 
@@ -91,7 +100,7 @@ def chunked_causal_linear(q: Tensor, k: Tensor, v: Tensor, chunk: int = 64) -> T
 
 
 def chunked(*, exact: bool, train: bool = False) -> Work:
-    return _work(_heads_first(chunked_causal_linear), _stored_heads_first(_qkv()), train)
+    return work_of(heads_first(chunked_causal_linear), stored_heads_first(_qkv()), train)
 
 
 def flex_local(*, exact: bool) -> Work:
@@ -101,7 +110,7 @@ def flex_local(*, exact: bool) -> Work:
         lambda n, h, i, j: (j >= i - 64) & (j < i + 64), None, None, L, L, device="cpu"
     )
     attend = partial(torch.compile(flex_attention), block_mask=blocks)
-    return _work(_heads_first(attend), _stored_heads_first(_qkv()))
+    return work_of(heads_first(attend), stored_heads_first(_qkv()))
 
 
 def _built(builder: str, kind: str, layers: int, width: int) -> Any:
@@ -113,7 +122,7 @@ def _built(builder: str, kind: str, layers: int, width: int) -> Any:
 def _seeded(model: Any) -> Any:
     """Makes the weights depend on their names alone, and so equal in both libraries."""
     weights = [x for _, x in sorted(model.state_dict().items())]
-    for x, values in zip(weights, _random(*(x.shape for x in weights)), strict=True):
+    for x, values in zip(weights, random(*(x.shape for x in weights)), strict=True):
         x.copy_(values * x.shape[1] ** -0.5 if x.dim() == 2 else x.eq(1) + values * 0.1)
     return model.eval()
 
@@ -128,11 +137,11 @@ def encoder(kind: str, *, exact: bool) -> Work:
     if kind == "full":
         mapper = import_module("fast_transformers.weight_mapper").PytorchMapper()
         model.load_state_dict(mapper.map(_torch_encoder().state_dict()))
-    return _work(model, _random((4, 1000, H * E)))
+    return work_of(model, random((4, 1000, H * E)))
 
 
 def torch_encoder(*, exact: bool) -> Work:
-    return _work(_torch_encoder(), _random((4, 1000, H * E)))
+    return work_of(_torch_encoder(), random((4, 1000, H * E)))
 
 
 def steps(kind: str, batch: int, length: int = 784, prefill: bool = False, *, exact: bool) -> Work:
@@ -145,7 +154,7 @@ def steps(kind: str, batch: int, length: int = 784, prefill: bool = False, *, ex
         return y
 
     function = (lambda x: model.prefill(x)[0][:, -1]) if prefill else generate
-    return _work(function, _random((batch, length, H * 32)))
+    return work_of(function, random((batch, length, H * 32)))
 
 
 def _our_delta(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Any:
@@ -159,15 +168,15 @@ def _transformers_delta(*inputs: Tensor) -> Any:
 
 
 def delta(attend: Callable[..., Tensor], *, exact: bool, train: bool = False) -> Work:
-    *qkv, decay, beta = _random(*3 * [(1, 1024, 16, 128)], *2 * [(1, 1024, 16)])
-    return _work(attend, [*qkv, -0.2 * decay.sigmoid(), beta.sigmoid()], train)
+    *qkv, decay, beta = random(*3 * [(1, 1024, 16, 128)], *2 * [(1, 1024, 16)])
+    return work_of(attend, [*qkv, -0.2 * decay.sigmoid(), beta.sigmoid()], train)
 
 
 def decayed(*shape: int, exact: bool) -> Work:
     """Causal-linear with a log_decay of this shape, if there is one. A zero must change nothing."""
     attend = import_module("fast_transformers.functional").linear_attention
-    decay = _random(shape)[0].sigmoid() * (0.0 if exact else -0.2) if shape else None
-    return _work(partial(attend, causal=True, log_decay=decay), _qkv())
+    decay = random(shape)[0].sigmoid() * (0.0 if exact else -0.2) if shape else None
+    return work_of(partial(attend, causal=True, log_decay=decay), _qkv())
 
 
 class Row(NamedTuple):

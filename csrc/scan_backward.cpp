@@ -347,7 +347,9 @@ class Gradients {
 };
 
 void scan_backward(const Arguments& call) {
-  if (all_empty({&call.dq, &call.dk, &call.dv, &call.d_log_decay, &call.d_beta, &call.d_memory, &call.d_key_sum})) return;
+  if (all_empty({&call.dq, &call.dk, &call.dv, &call.d_log_decay, &call.d_beta, &call.d_memory,
+                 &call.d_key_sum}))
+    return;
   for (const Tensor* gradient : {&call.dq, &call.dk, &call.dv}) prepare_output(*gradient);
   const Streams streams(call);
   const std::vector<Summary> forward = summarize(streams);

@@ -93,7 +93,8 @@ class Scan {
 };
 
 void scan(const Arguments& call) {
-  if (all_empty({&call.output, &call.final_memory, &call.final_key_sum, &call.denominators})) return;
+  if (all_empty({&call.output, &call.final_memory, &call.final_key_sum, &call.denominators}))
+    return;
   prepare_output(call.output);
   const Streams streams(call);
   const std::vector<Summary> summaries = summarize(streams);

@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import chardet
 import torch
 from _training import make_parser, print_table, train
-from charset_normalizer import from_path
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -33,10 +33,11 @@ GATES = {
 
 
 def read(path: Path) -> str:
-    text = from_path(path).best()
-    if text is None:
+    data = path.read_bytes()
+    found = chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True, compat_names=False)
+    if found["encoding"] is None:
         raise ValueError("it is not text in any known encoding")
-    return str(text)
+    return data.decode(found["encoding"])
 
 
 def encode(text: str) -> tuple[Tensor, Tensor]:

@@ -104,7 +104,9 @@ class _Operator:
         call = self.call_type(*fields)
         kernel = getattr(backends.choose(request, self.name, call), f"{self.name}_backward")
         # Autograd may hand over a gradient whose zeros or whose sign are only a flag.
-        gradients = [None if x is None or x._is_zerotensor() else x.resolve_neg() for x in gradients]
+        gradients = [
+            None if x is None or x._is_zerotensor() else x.resolve_neg() for x in gradients
+        ]
         return list(kernel(call, results, gradients, needed))
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

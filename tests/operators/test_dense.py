@@ -35,7 +35,10 @@ def assert_close(got, expected):
 @pytest.mark.parametrize("rows", [(), (0,), (1,), (7,), (2, 3), (32,)])
 @pytest.mark.parametrize(("width", "outputs"), [(1, 1), (25, 7), (64, 33), (325, 530)])
 def test_few_rows(kernels, width, outputs, rows, activation):
-    linear, x = nn.Linear(width, outputs, bias=outputs != 7), torch.randn(*rows, 2 * width)[..., ::2]
+    linear, x = (
+        nn.Linear(width, outputs, bias=outputs != 7),
+        torch.randn(*rows, 2 * width)[..., ::2],
+    )
     expected = x.double() @ linear.weight.double().T + (0 if linear.bias is None else linear.bias)
     assert_close(project(linear, x, activation), activation(expected) if activation else expected)
 

@@ -22,7 +22,7 @@ _MARKERS = "os^vDP*<>h"
 def check_destination(path: Path) -> None:
     """Fail now rather than after the measurements. The file stays as it is."""
     if find_spec("matplotlib") is None:
-        raise Failure('--plot needs matplotlib: pip install "fast-transformers-next[plot]"')
+        raise Failure("--plot needs the [plot] extra: pip install matplotlib")
     if path.suffix.lower() not in _SUFFIXES:
         raise BadArgument(f"--plot is {path}, but must end in one of {', '.join(_SUFFIXES)}")
     try:
