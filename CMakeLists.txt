@@ -7,6 +7,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(KERNEL_SOURCES
     csrc/dense.cpp
+    csrc/encoder_step.cpp
     csrc/hamming.cpp
     csrc/matmul.cpp
     csrc/scan_backward.cpp

@@ -1,17 +1,28 @@
-// The layers around attention, where torch has no fast form of them. All tensors are float32.
+#include "dense.h"
+
 #include <algorithm>
 #include <cmath>
 
 #include "runtime.h"
-#include "tensor.h"
 
 namespace {
 
-// y = x W^T + bias for a few rows. The time goes into reading W, which is done once, in order.
-struct LinearArguments {
-  Tensor x, weight, bias, y;  // (rows, in), contiguous (out, in), (out) and (rows, out)
-  Index rectify, threads;
-};
+// x times the normal distribution function, through erfc by Abramowitz and Stegun's 7.1.26.
+FT_INLINE Vec gelu(Vec x) {
+  const Vec t = 1 / (1 + 0.3275911f * 0.707106781f * max(-x, x));
+  Vec sum{};
+  FT_UNROLL for (float term :
+                 {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    sum = (sum + term) * t;
+  }
+  const Vec tail = 0.5f * sum * exp(-0.5f * x * x);
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+FT_INLINE Vec activate(Activation activation, Vec x) {
+  if (activation == Activation::kNone) return x;
+  return activation == Activation::kRelu ? max(Vec{}, x) : gelu(x);
+}
 
 constexpr int kGroup = 4;  // Rows of W that go through the registers together.
 
@@ -69,51 +80,21 @@ void dot_tiles(Matrix target, Matrix x, Index begin, Index end, const float* wei
   if constexpr (Tall > 1) dot_tiles<Tall / 2>(target, x, stop, end, weight, width, count);
 }
 
-void linear(const LinearArguments& call) {
-  const Index rows = call.x.size[0], width = call.x.size[1], outputs = call.weight.size[0];
-  const Index threads = threads_for(double(rows + 4) * width * outputs, call.threads);
-  const Index share = whole_vectors(ceil_div(outputs, threads));
-  run_tasks(threads, threads, [&] {
-    Buffer x(rows, width);
-    for (Index i = 0; i < rows; ++i) Rows::of_table(call.x).read(i, x[i]);
-    return [&, x = std::move(x), sums = Buffer(rows, kLanes)](Index task) {
-      for (Index j = task * share; j < std::min(outputs, (task + 1) * share); j += kLanes) {
-        const Index count = std::min<Index>(kLanes, outputs - j);
-        dot_tiles(sums, x, 0, rows, &call.weight.at<float>(j), width, count);
-        float bias[kLanes] = {};
-        if (call.bias) Rows::of_vector(call.bias).columns(j, count).read(0, bias);
-        for (Index i = 0; i < rows; ++i) {
-          const Vec y = load(sums[i]) + load(bias);
-          store(sums[i], call.rectify ? max(Vec{}, y) : y);
-          Rows::of_table(call.y).columns(j, count).write(i, sums[i]);
-        }
-      }
-    };
-  });
-}
-
-// y = LayerNorm(x + update), in one pass over memory.
-struct NormArguments {
-  Tensor x, update, weight, bias, y;  // (rows, width), but weight and bias are (width)
-  double eps;
-  Index threads;
-};
-
 class AddNorm {
-  const NormArguments& call_;
+  const NormCall& call_;
   Buffer row_, update_, weight_, bias_;
 
  public:
   static constexpr Index kRows = 64;
 
-  explicit AddNorm(const NormArguments& call)
+  explicit AddNorm(const NormCall& call)
       : call_(call),
         row_(1, call.x.size[1]),
         update_(1, call.x.size[1]),
         weight_(1, call.x.size[1]),
         bias_(1, call.x.size[1]) {
-    Rows::of_vector(call.weight).read(0, weight_.data);
-    Rows::of_vector(call.bias).read(0, bias_.data);
+    Rows::of_vector(call.norm.weight).read(0, weight_.data);
+    Rows::of_vector(call.norm.bias).read(0, bias_.data);
   }
 
   void operator()(Index task) {
@@ -139,13 +120,35 @@ class AddNorm {
   }
 };
 
-void add_norm(const NormArguments& call) {
+}  // namespace
+
+void linear(const LinearCall& call) {
+  const Index rows = call.x.size[0], width = call.x.size[1], outputs = call.layer.weight.size[0];
+  const Index threads = threads_for(double(rows + 4) * width * outputs, call.threads);
+  const Index share = whole_vectors(ceil_div(outputs, threads));
+  run_tasks(threads, threads, [&] {
+    Buffer x(rows, width);
+    for (Index i = 0; i < rows; ++i) Rows::of_table(call.x).read(i, x[i]);
+    return [&, x = std::move(x), sums = Buffer(rows, kLanes)](Index task) {
+      for (Index j = task * share; j < std::min(outputs, (task + 1) * share); j += kLanes) {
+        const Index count = std::min<Index>(kLanes, outputs - j);
+        dot_tiles(sums, x, 0, rows, &call.layer.weight.at<float>(j), width, count);
+        float bias[kLanes] = {};
+        if (call.layer.bias) Rows::of_vector(call.layer.bias).columns(j, count).read(0, bias);
+        for (Index i = 0; i < rows; ++i) {
+          store(sums[i], activate(call.activation, load(sums[i]) + load(bias)));
+          Rows::of_table(call.y).columns(j, count).write(i, sums[i]);
+        }
+      }
+    };
+  });
+}
+
+void add_norm(const NormCall& call) {
   const Index rows = call.x.size[0];
   run_tasks(ceil_div(rows, AddNorm::kRows), threads_for(8. * rows * call.x.size[1], call.threads),
             [&] { return AddNorm(call); });
 }
-
-}  // namespace
 
 FT_KERNEL(linear)
 FT_KERNEL(add_norm)

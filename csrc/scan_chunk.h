@@ -28,6 +28,11 @@ struct ScanCall {
   bool gated() const { return log_decay.size[3] > 1; }  // Whether the decay differs by channel.
 };
 
+struct ScanForward : ScanCall {
+  Tensor output, final_memory, final_key_sum, denominators;
+};
+void scan(const ScanForward& call);
+
 struct Range {
   Index begin, end;
 };

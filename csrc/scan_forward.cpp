@@ -4,12 +4,8 @@
 
 namespace {
 
-struct Arguments : ScanCall {
-  Tensor output, final_memory, final_key_sum, denominators;
-};
-
 class Scan {
-  const Arguments& call_;
+  const ScanForward& call_;
   const Streams& streams_;
   const std::vector<Summary>& summaries_;
   Chunk chunk_;
@@ -56,7 +52,7 @@ class Scan {
   }
 
  public:
-  Scan(const Arguments& call, const Streams& streams, const std::vector<Summary>& summaries)
+  Scan(const ScanForward& call, const Streams& streams, const std::vector<Summary>& summaries)
       : call_(call),
         streams_(streams),
         summaries_(summaries),
@@ -92,7 +88,9 @@ class Scan {
   }
 };
 
-void scan(const Arguments& call) {
+}  // namespace
+
+void scan(const ScanForward& call) {
   if (all_empty({&call.output, &call.final_memory, &call.final_key_sum, &call.denominators}))
     return;
   prepare_output(call.output);
@@ -100,7 +98,5 @@ void scan(const Arguments& call) {
   const std::vector<Summary> summaries = summarize(streams);
   run_tasks(streams.count(), streams.threads, [&] { return Scan(call, streams, summaries); });
 }
-
-}  // namespace
 
 FT_KERNEL(scan)

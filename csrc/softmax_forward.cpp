@@ -3,17 +3,13 @@
 
 namespace {
 
-struct Arguments : SoftmaxCall {
-  Tensor output, peak, total;
-};
-
 // Up to this many queries are faster one by one than in a vector that is mostly empty.
 constexpr Index kFewQueries = kLanes / 4;
 
 // What to subtract before exp. A row that has met no key yet has the peak -inf.
 FT_INLINE Vec shift_for(Vec peak) { return peak == splat(-kInfinity) ? Vec{} : peak; }
 
-void finish_rows(const Arguments& call, const QueryBlock& block, Index count,
+void finish_rows(const SoftmaxForward& call, const QueryBlock& block, Index count,
                  const int32_t* positions, Matrix sums, const float* peaks, const float* totals) {
   const Rows output = Rows::of_head(call.output, block.n, block.h);
   float *peak = &call.peak.at<float>(block.n, block.h),
@@ -35,7 +31,7 @@ class TiledAttention {
         : QueryTile(call), sums(whole_vectors(call.value_width()), kTile) {}
   };
 
-  const Arguments& call_;
+  const SoftmaxForward& call_;
   std::vector<Tile> tiles_;
   Buffer key_rows_, value_rows_;
   Scores scores_;
@@ -103,7 +99,7 @@ class TiledAttention {
   }
 
  public:
-  explicit TiledAttention(const Arguments& call)
+  explicit TiledAttention(const SoftmaxForward& call)
       : call_(call),
         key_rows_(kTile, call.width()),
         value_rows_(kTile, call.value_width()),
@@ -136,7 +132,7 @@ class TiledAttention {
 
 // One query, with its channels in the lanes: decoding, and keys that are listed per query.
 class RowAttention {
-  const Arguments& call_;
+  const SoftmaxForward& call_;
   Buffer query_, sums_, converted_;
   const float* rows_[kTile];
   float scores_[kTile], bias_[kTile];
@@ -225,7 +221,7 @@ class RowAttention {
   }
 
  public:
-  explicit RowAttention(const Arguments& call)
+  explicit RowAttention(const SoftmaxForward& call)
       : call_(call),
         query_(1, call.width()),
         sums_(1, call.value_width()),
@@ -236,7 +232,9 @@ class RowAttention {
   }
 };
 
-void softmax(const Arguments& call) {
+}  // namespace
+
+void softmax(const SoftmaxForward& call) {
   prepare_output(call.output);
   for_all_blocks(call, [&] {
     return [tiled = TiledAttention(call), rows = RowAttention(call)](
@@ -245,7 +243,5 @@ void softmax(const Arguments& call) {
     };
   });
 }
-
-}  // namespace
 
 FT_KERNEL(softmax)

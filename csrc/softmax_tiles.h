@@ -37,6 +37,11 @@ struct SoftmaxCall {
   double work() const;
 };
 
+struct SoftmaxForward : SoftmaxCall {
+  Tensor output, peak, total;
+};
+void softmax(const SoftmaxForward& call);
+
 // Queries of one sample and head that go through their keys together.
 struct QueryBlock {
   Index n, h, count;

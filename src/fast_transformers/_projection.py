@@ -12,11 +12,14 @@ from torch.nn.functional import relu
 
 from . import backends
 from ._shortcuts import is_stock
-from ._tracing import unobserved
+from ._tracing import ordinary, unobserved
 from .backends import native
 
+_WORTH_FUSING = 1 << 15  # Entries.
 
-def _may_bypass(*tensors: Tensor | None) -> bool:
+
+def may_bypass(*tensors: Tensor | None) -> bool:
+    """Whether a native inference kernel may take these tensors."""
     if not unobserved(*tensors):
         return False
     for x in tensors:
@@ -35,7 +38,7 @@ def _fast_linear(linear: nn.Module, x: Tensor, rectify: bool) -> Tensor | None:
     if "weight" not in parameters or "bias" not in parameters:  # FSDP keeps them elsewhere.
         return None
     weight, bias = parameters["weight"], parameters["bias"]
-    if weight is None or not _may_bypass(x, weight, bias) or weight.dim() != 2:
+    if weight is None or not may_bypass(x, weight, bias) or weight.dim() != 2:
         return None
     shape, (outputs, width) = x.shape, weight.shape
     if not (width and shape and shape[-1] == width and (bias is None or bias.shape == (outputs,))):
@@ -59,13 +62,12 @@ def project(
 
 def add_norm(norm: nn.Module, x: Tensor, update: Tensor) -> Tensor:
     """norm(x + update)."""
-    if is_stock(norm, nn.LayerNorm):
+    # The kernel saves a pass over memory, which is worth its call only on many rows.
+    if is_stock(norm, nn.LayerNorm) and ordinary(x) and x.numel() >= _WORTH_FUSING:
         weight, bias = norm._parameters.get("weight"), norm._parameters.get("bias")
-        if weight is not None and bias is not None and _may_bypass(x, update, weight, bias):
+        if weight is not None and bias is not None and may_bypass(x, update, weight, bias):
             shape, eps = x.shape, float(norm.eps)
-            if x.numel() and update.shape == shape and weight.shape == bias.shape == shape[-1:]:
-                if len(shape) == 2:
-                    return native.add_norm(x, update, weight, bias, eps)
+            if update.shape == shape and weight.shape == bias.shape == shape[-1:]:
                 rows = x.reshape(-1, shape[-1]), update.reshape(-1, shape[-1])
                 return native.add_norm(*rows, weight, bias, eps).view(shape)
     y: Tensor = norm(x + update)

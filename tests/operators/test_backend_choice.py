@@ -46,6 +46,27 @@ def test_the_innermost_request_wins_and_ends_with_its_block():
     assert runs_natively()
 
 
+def test_only_a_small_plain_call_goes_to_sdpa():
+    small, large = torch.randn(1, 16, 2, 8), torch.randn(1, 1024, 2, 8)
+    assert not runs_natively(lambda: softmax_attention(small, small, small))
+    assert runs_natively(lambda: softmax_attention(large, large, large))
+    assert runs_natively(lambda: softmax_attention(small, small, small, dropout=0.1))
+    with use_backend("native"):
+        assert runs_natively(lambda: softmax_attention(small, small, small))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("length", [1, 3, 15, 16, 17, 513])
+def test_the_automatic_choice_changes_no_result_and_hides_no_nan(length, causal, dtype):
+    q, k, v = (torch.randn(3, length, heads, 2, dtype=dtype) for heads in (2, 1, 1))
+    q[0, 0] = k[1, -1] = torch.nan
+    with use_backend("portable"):
+        expected = softmax_attention(q, k, v, causal=causal)
+    torch.testing.assert_close(softmax_attention(q, k, v, causal=causal), expected, equal_nan=True)
+    assert expected[0, 0].isnan().all() and expected[1, -1].isnan().all()
+
+
 def test_a_request_belongs_to_its_thread():
     with ThreadPoolExecutor(1) as other:
         with use_backend("portable"):

@@ -12,6 +12,7 @@ from ..backends import calls, portable
 from . import _checks
 
 _FAR = 1 << 40  # Beyond any sequence, yet safe to add to a position.
+_FEW_PRODUCTS = 1 << 22
 
 
 def _position(name: str, value: Any) -> Any:
@@ -75,19 +76,24 @@ def _call(
 
 
 def _suits_sdpa(call: calls.Softmax) -> bool:
-    """True for plain dense calls that no kernel of ours serves: there, torch's own is fastest."""
-    q = call.q
-    if q.is_cpu and q.dtype != torch.float64:
-        return False
+    """True for the plain dense calls on which torch's own is fastest.
+
+    Those are the ones that no kernel of ours serves, and those too small to repay reaching it.
+    """
+    q, k, v = call[:3]
     plain = call.mask is None and call.key_mask is None and call.cu_seqlens is None
-    if not plain or call.first is not None or call.last not in (None, 0):
+    if not plain or call.first is not None or call.last not in (None, 0) or backends.requested():
         return False
-    if backends.requested() or _tracing.needs_plain_torch() or not q.numel() * call.v.numel():
-        return False
+    if not q.is_cpu:
+        return not _tracing.needs_plain_torch() and bool(q.numel() * v.numel())
     # On a CPU its fused form has no second derivative, no dropout and one width.
-    return not q.is_cpu or (
-        _tracing.unobserved(*call[:3]) and not call.dropout and q.shape[3] == call.v.shape[3]
-    )
+    if call.dropout or not _tracing.unobserved(q, k, v):
+        return False
+    _, keys, _, width = v.shape
+    products = q.numel() * keys
+    fastest = q.dtype == torch.float64 or (q.dtype == torch.float32 and products <= _FEW_PRODUCTS)
+    # With fewer keys than fill a vector, it takes a row of NaN scores for an empty one.
+    return fastest and products > 0 and q.shape[3] == width and keys >= 16
 
 
 def softmax_attention(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._blocks import DecoderBlock, EncoderBlock, Stack
 from ..attention._masks import MaskLike
+from ._fused_step import fused_step
 from ._steps import memory_lengths, prefill, real_tokens, state_or_memory
 
 __all__ = [
@@ -26,9 +27,12 @@ class RecurrentTransformerEncoderLayer(EncoderBlock):
 
     def forward(self, x: Tensor, state: Any = None, memory: Any = None) -> tuple[Tensor, Any]:
         """One step. `memory` is a deprecated name for `state`."""
+        state = state_or_memory(state, memory)
+        if fused := fused_step(self, x, state):
+            return fused
         norm = self.norm1
         y = self._branch(norm, x)
-        y, state = self.attention(y, y, y, state_or_memory(state, memory))
+        y, state = self.attention(y, y, y, state)
         return self._feed_forward(self.norm2, self._join(norm, x, y)), state
 
     def prefill(

@@ -8,11 +8,16 @@ import torch
 
 from ..calls import KMeans
 from . import _library
-from ._dense import add_norm, linear
+from ._dense import ACTIVATIONS, FEW_ROWS, EncoderStep, add_norm, encoder_step, linear
 from ._kernels import hash_bits, kmeans, scan, scan_backward, softmax, softmax_backward, top_keys
 
 __all__ = [
+    "ACTIVATIONS",
+    "FEW_ROWS",
+    "LONGEST",
+    "EncoderStep",
     "add_norm",
+    "encoder_step",
     "hash_bits",
     "instruction_set",
     "kmeans",

@@ -1,11 +1,16 @@
 """Inference forms of the layers around attention, for float32 tensors of matching shapes."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, relu
 
 from . import _library
 
-_FEW_ROWS = 32
+ACTIVATIONS = {relu: 1, gelu: 2}
+FEW_ROWS = 32
 _WORTH_ONEDNN = 1 << 24  # Multiplications. Below this, its set-up costs more than it saves.
 
 
@@ -14,7 +19,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, rectify: bool) -> Ten
     build, rows = _library.active(), x.shape[0]
     if not weight.is_contiguous():
         return None
-    if rows <= _FEW_ROWS:
+    if rows <= FEW_ROWS:
         y = x.new_empty(rows, weight.shape[0])
         build.run("linear", x, weight, bias, y, rectify, torch.get_num_threads())
         return y
@@ -34,4 +39,29 @@ def add_norm(x: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps: float
     """LayerNorm(x + update), for two (rows, width) tensors."""
     y = x.new_empty(x.shape)
     _library.active().run("add_norm", x, update, weight, bias, y, eps, torch.get_num_threads())
+    return y
+
+
+class EncoderStep(NamedTuple):
+    """One token through a post-norm layer with elu-linear or full attention. No size is 0."""
+
+    x: Tensor  # (N, d_model)
+    # Weight and bias of the query, key, value and output projections, both Linears and both norms.
+    parameters: Sequence[Tensor]
+    state: Sequence[Tensor]  # The sums S and z. Softmax does not read it.
+    # Is written: the sums, or the last position of the key and value caches. Rows are contiguous.
+    next_state: Sequence[Tensor]
+    heads: int
+    is_softmax: bool
+    attention_constant: float  # Softmax's scale, or linear attention's eps.
+    eps1: float
+    eps2: float
+    activation: int  # From ACTIVATIONS.
+
+
+def encoder_step(call: EncoderStep) -> Tensor:
+    """The layer's (N, d_model) output."""
+    y = call.x.new_empty(call.x.shape)
+    tensors = call.x, *call.parameters, *call.state, *call.next_state
+    _library.active().run("encoder_step", *tensors, *call[4:], y, torch.get_num_threads())
     return y

@@ -30,10 +30,8 @@ class Unavailable(Exception):
 def _pack(x: Argument) -> bytes:
     if x is None:
         return _ABSENT
-    if isinstance(x, int):
-        return _pack_int(x)
-    if isinstance(x, float):
-        return _pack_float(x)
+    if isinstance(x, (int, float)):
+        return _pack_int(x) if isinstance(x, int) else _pack_float(x)
     pointer, strides = x.data_ptr(), x.stride()
     if not pointer and x.numel():
         raise RuntimeError(f"A tensor of shape {tuple(x.shape)} has no memory behind it.")

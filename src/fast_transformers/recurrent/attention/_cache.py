@@ -12,7 +12,7 @@ from ..._tracing import needs_plain_torch
 
 _MINIMUM_CAPACITY = 16
 
-# Each cache that has not been extended yet → its buffer, or None if it has no room behind it.
+# Each cache that has not been extended yet → its buffer.
 _unclaimed = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
 
 
@@ -26,29 +26,33 @@ def extend(cache: Tensor, new: Tensor) -> Tensor:
     ):
         return torch.cat([cache, new], dim=2)
 
-    used = cache.shape[2]
-    needed = used + new.shape[2]
+    extended = lengthen(cache, new.shape[2])
+    # Through .data, so that autograd does not take earlier caches to have been modified.
+    extended.data[:, :, cache.shape[2] :] = new
+    return extended
+
+
+def lengthen(cache: Tensor, count: int) -> Tensor:
+    """`cache` with `count` more positions, which the caller must fill. Not for autograd."""
+    batch, heads, used, width = cache.shape
+    needed = used + count
     buffer = _unclaimed.pop(cache, False)
     if buffer is False:
         # A branch or a reordered beam is likely to be copied again, so room would be wasted on it.
-        extended, buffer = torch.cat([cache, new], dim=2), None
-    else:
-        if not _has_room(buffer, cache, needed):
-            batch, heads, _, width = cache.shape
-            # Zeros, because pickling a cache writes out its whole buffer.
-            buffer = cache.new_zeros(batch, heads, max(_MINIMUM_CAPACITY, 3 * needed // 2), width)
-            buffer[:, :, :used] = cache
-        # Through .data, so that autograd does not take earlier caches to have been modified.
-        buffer.data[:, :, used:needed] = new
-        extended = buffer[:, :, :needed]
+        buffer = cache.new_empty(batch, heads, needed, width)
+        buffer[:, :, :used] = cache
+    elif not _has_room(buffer, cache, needed):
+        # Zeros, because pickling a cache writes out its whole buffer.
+        buffer = cache.new_zeros(batch, heads, max(_MINIMUM_CAPACITY, 3 * needed // 2), width)
+        buffer[:, :, :used] = cache
+    extended: Tensor = buffer.narrow(2, 0, needed)
     _unclaimed[extended] = buffer
     return extended
 
 
-def _has_room(buffer: Tensor | None, cache: Tensor, needed: int) -> bool:
+def _has_room(buffer: Tensor, cache: Tensor, needed: int) -> bool:
     return (
-        buffer is not None
-        and needed <= buffer.shape[2]
+        needed <= buffer.shape[2]
         and buffer.data_ptr() == cache.data_ptr()
         and buffer.is_inference() == torch.is_inference_mode_enabled()
     )
