@@ -1,4 +1,6 @@
 import ctypes
+import inspect
+import subprocess
 import sys
 
 import pytest
@@ -33,12 +35,21 @@ def allocate_in_c(size, pieces):
         libc.free(block)
 
 
-@on_linux
-@pytest.mark.parametrize("pieces", [1, 1024])  # Mapped afresh, and taken from malloc's heap.
-def test_the_peak_counts_what_c_allocates_and_frees_each_time(pieces):
+SCRIPT = f"""
+import ctypes
+from fast_transformers.cli._measure import peak_bytes
+{inspect.getsource(allocate_in_c)}
+for pieces in 1, 1024:  # Mapped afresh, and taken from malloc's heap.
     for size in 96, 48, 48:
-        peak = peak_bytes(lambda size=size: allocate_in_c(size * MIB, pieces))
-        assert peak / MIB == pytest.approx(size, rel=0.1)
+        print(peak_bytes(lambda: allocate_in_c(size << 20, pieces)) / 2**20)
+"""
+
+
+@on_linux
+def test_the_peak_counts_what_c_allocates_and_frees_each_time():
+    # In a fresh process, as in use: a fragmented heap has free room in pages that stay resident.
+    peaks = subprocess.check_output([sys.executable, "-c", SCRIPT]).split()
+    assert list(map(float, peaks)) == pytest.approx(2 * [96, 48, 48], rel=0.1)
 
 
 @on_linux

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import functional
+from .._autocast import without_autocast
 from ..functional import _checks
 from ..functional._scan import _check_one_key_per_query
 from ._exchange import even_split, to_heads, to_positions
@@ -48,7 +49,7 @@ def linear_attention(
         # Without decay the order of the keys is immaterial, and the state needs no queries.
         ordered = causal and log_decay is not None
         _, (memory, key_sum) = attend(
-            k if ordered else k[:, :0],
+            _no_queries(k) if ordered else k[:, :0],
             k,
             v,
             causal=ordered,
@@ -106,10 +107,16 @@ def delta_attention(
         # Columns of the state evolve apart: [I, 0] with the values [0, v] ends as [M, B].
         start = torch.eye(width, width + v.shape[3], device=k.device, dtype=k.dtype)
         start = start.expand(batch, key_heads, -1, -1)
-        _, end = attend(k, k, pad(v, (width, 0)), key_mask=key_mask, state=start, return_state=True)
+        wide = pad(v, (width, 0))
+        _, end = attend(_no_queries(k), k, wide, key_mask=key_mask, state=start, return_state=True)
     shards = agree(group, q, k, key_mask, v=v, **attend.keywords)
     state = _entering_state(end[..., :width], end[..., width:], torch.matmul, shards)
     return attend(q, k, v, key_mask=key_mask, state=state)
+
+
+def _no_queries(k: Tensor) -> Tensor:
+    """For a pass that wants only the state. The keys would not do: their padding may hold NaN."""
+    return k.new_zeros(()).expand(k.shape)
 
 
 def _total_decay(log_decay: Tensor | None, key_mask: Tensor | None, like: Tensor) -> Tensor:
@@ -136,7 +143,7 @@ def _entering_state(
         empty = torch.zeros_like(all_[:, 0, ..., split:])
         return torch.stack(list(accumulate(all_.unbind(1)[:-1], step, initial=empty)), 1)
 
-    with torch.autocast(added.device.type, enabled=False):
+    with without_autocast(added):
         return _combined(torch.cat([kept, added], 3), scan, shards)
 
 
