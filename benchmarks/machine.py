@@ -50,6 +50,8 @@ def print_table(
 ) -> None:
     """Measures each row, and prints Markdown. The bar has no thread that could disturb a timing."""
     table = Table(*columns, title=title, box=box.MARKDOWN)
-    for row in track(rows, "Measuring", auto_refresh=False, console=Console(stderr=True)):
-        table.add_row(*measure(row))
-    Console(width=120).print(table)
+    try:
+        for row in track(rows, "Measuring", auto_refresh=False, console=Console(stderr=True)):
+            table.add_row(*measure(row))
+    finally:  # An interrupted run keeps its minutes of results.
+        Console(width=120).print(table)

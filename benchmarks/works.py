@@ -54,14 +54,16 @@ def module(
     dropout: float = 0.0,
     dtype: torch.dtype = torch.float32,
     exact_length: int = L,
+    **exact_options: int,
 ) -> Work:
     """An inner attention of whichever library this process imports."""
     masking = import_module("fast_transformers.masking")
     softmax = {} if "Linear" in name else {"attention_dropout": 0.0 if exact else dropout}
-    attention = getattr(import_module("fast_transformers.attention"), name)(*options, **softmax)
+    kind = getattr(import_module("fast_transformers.attention"), name)
+    attention = kind(*options, **softmax, **(exact_options if exact else {}))
     length = exact_length if exact else L
     mask = masking.TriangularCausalMask(length) if causal else masking.FullMask(length)
-    real = masking.FullMask(1, length)
+    real = masking.LengthMask(torch.tensor([length]))
     return work_of(lambda *qkv: attention(*qkv, mask, real, real), _qkv(length, dtype), train)
 
 
@@ -227,7 +229,7 @@ ROWS = [
     _shared("local, train", partial(_local, train=True), _TRAIN * _LOCAL),
     _shared(
         "improved-clustered, 100",
-        partial(module, "ImprovedClusteredAttention", 100, exact_length=32),
+        partial(module, "ImprovedClusteredAttention", 100, exact_length=128, topk=128),
     ),
     _shared(
         "exact-topk, 32", partial(module, "ExactTopKAttention", 32, exact_length=256), _FULL / 2

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._autocast import without_autocast
 from ..calls import NORM_EPSILON, Scan
 from . import _launch
 from . import _scan_kernels as kernels
@@ -28,7 +29,7 @@ def _compose(maps: Tensor, columns: int) -> Tensor:
     The first part's B is already its final state. Every round doubles the parts that a map covers.
     """
     reach = 1
-    with torch.autocast(maps.device.type, enabled=False):
+    with without_autocast(maps):
         while reach < len(maps):
             joined = maps[reach:, ..., columns:] @ maps[:-reach]
             joined[..., :columns] += maps[reach:, ..., :columns]
