@@ -14,6 +14,20 @@ Rows key_sum_row(const Tensor& key_sums, const Stream& stream) {
           key_sums.size[2]};
 }
 
+// Several vectors at a time, so that the long chains of their exponentials overlap.
+template <int Vectors = 4>
+FT_INLINE void elu_plus_one(const float* source, float* target, Index width) {
+  constexpr Index kStep = Vectors * kLanes;
+  for (; width >= kStep; width -= kStep, source += kStep, target += kStep) {
+    Vec x[Vectors];
+    FT_UNROLL for (int v = 0; v < Vectors; ++v) x[v] = load(source + v * kLanes);
+    FT_UNROLL for (int v = 0; v < Vectors; ++v) {
+      store(target + v * kLanes, x[v] > 0 ? x[v] + 1 : exp(x[v]));
+    }
+  }
+  if constexpr (Vectors > 1) elu_plus_one<Vectors / 2>(source, target, width);
+}
+
 }  // namespace
 
 void announce(const ScanCall& call, const Stream& stream, Index start, Tensors by_key,
@@ -116,12 +130,12 @@ void Features::read(Feature feature, const Rows& from, Index start, Index count,
       std::fill_n(row, padded, 0.f);
       continue;
     }
-    source.read(start + t, row);
+    // elu reads whole vectors in place, and so spares the copy.
+    const bool in_place = feature == Feature::kElu && source.is_whole_vectors();
+    if (!in_place) source.read(start + t, row);
     if (feature == Feature::kElu) {
-      for (Index e = 0; e < width; e += kLanes) {
-        const Vec x = load(row + e);
-        store(row + e, x > 0 ? x + 1 : exp(x));
-      }
+      elu_plus_one(in_place ? reinterpret_cast<float*>(source.address(start + t)) : row, row,
+                   padded);
       if (width < padded) {
         float* tail = row + padded - kLanes;
         store(tail, lane_numbers() < int32_t(width % kLanes) ? load(tail) : Vec{});
@@ -282,11 +296,7 @@ void Chunk::keep_lower(Matrix square, int skipped) const {
 void Chunk::affinities(Matrix queries, Matrix target) const {
   const Index width = call.width();
   if (!call.gated()) {
-    for (Index i = 0; i < count; i += kChunk / 2) {
-      const Index rows = std::min(kChunk / 2, count - i);
-      matmul(target.from(i, 0), kOverwrite, plain(queries.from(i, 0)), keys_transposed,
-             {rows, i + rows, width});
-    }
+    matmul(target, kOverwrite, plain(queries), keys_transposed, {count, count, width});
     return keep_lower(target, 0);
   }
   // A gate per channel does not factor out of the dot product: the query decays key by key.
