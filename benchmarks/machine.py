@@ -39,9 +39,15 @@ def fma_limit(threads: int) -> float:
     return max(rates)
 
 
-def in_turns(timers: Sequence[Timer], rounds: int) -> list[float]:
-    """Each timer's median. Taking turns exposes all of them to the same changes in load."""
-    table = [[timer() for timer in timers] for _ in range(rounds)]
+def in_turns(timers: Sequence[Timer], rounds: int, patience: float = 60) -> list[float]:
+    """Each timer's median. Taking turns exposes all of them to the same changes in load.
+
+    No round starts after `patience` seconds.
+    """
+    deadline = time.perf_counter() + patience
+    table: list[list[float]] = []
+    while len(table) < rounds and time.perf_counter() < deadline:
+        table.append([timer() for timer in timers])
     return [statistics.median(column) for column in zip(*table, strict=True)]
 
 

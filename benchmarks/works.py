@@ -156,7 +156,7 @@ def steps(kind: str, batch: int, length: int = 784, prefill: bool = False, *, ex
         return y
 
     function = (lambda x: model.prefill(x)[0][:, -1]) if prefill else generate
-    return work_of(function, random((batch, length, H * 32)))
+    return work_of(function, random((batch, 100 if exact else length, H * 32)))
 
 
 def _our_delta(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Any:

@@ -103,12 +103,6 @@ Upcoming& Upcoming::mine() {
 }
 
 void matmul(Matrix c, Onto onto, Left a, Matrix b, Extent extent) {
-  // A deep product goes in slices, so that the right factor stays in the first-level cache.
-  constexpr Index kSlice = 64;
-  for (; extent.depth >= 2 * kSlice && !a.paired && a.shape == Left::kDense; onto = kAdd) {
-    matmul(c, onto, a, b, {extent.rows, extent.columns, kSlice});
-    a.data += kSlice * a.depth_stride, b = b.from(kSlice, 0), extent.depth -= kSlice;
-  }
   const Product product{c, onto, a, b, extent, Upcoming::mine()};
   const Index vectors = ceil_div(extent.columns, kLanes);
 #if defined(FT_PAIR_DOTS)
