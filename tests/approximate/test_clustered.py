@@ -19,7 +19,7 @@ from fast_transformers.attention import (
     ImprovedClusteredCausalAttention,
 )
 from fast_transformers.clustering.hamming import cluster
-from fast_transformers.functional._clustered import cluster_queries
+from fast_transformers.functional._clustered import cluster_queries, random_planes
 from fast_transformers.hashing import compute_hashes
 from fast_transformers.masking import FullMask, LengthMask, TriangularCausalMask
 
@@ -68,11 +68,29 @@ def test_clustering_is_hashing_then_k_means(backend, hash_bias):
     torch.manual_seed(1)
     found, _ = cluster_queries(q, real, clusters=4, iterations=3, bits=20, hash_bias=hash_bias)
     torch.manual_seed(1)
-    planes = torch.randn(20, 5)
-    planes[:, -1] *= hash_bias
+    planes = random_planes(20, 4, hash_bias, q.device)
+    q = q - torch.stack([q[0].mean(0), q[1, :17].mean(0)])[:, None]
     hashes = compute_hashes(q.transpose(1, 2).reshape(-1, 4), planes).view(2, 2, 30)
     groups, _ = cluster(hashes, lengths, clusters=4, iterations=3, bits=20)
     assert torch.equal(found, groups.long().where(real[:, None], -1))
+
+
+@pytest.mark.parametrize("hash_bias", [True, False])
+def test_planes_are_standard_normal_and_orthogonal_in_runs(hash_bias):
+    planes = random_planes(4002, 4, hash_bias, "cpu")
+    normals = planes[:, :-1]
+    for run in normals[:4], normals[-2:]:
+        torch.testing.assert_close((run @ run.T).triu(1), torch.zeros(len(run), len(run)))
+    variances = torch.tensor([1.0, 1, 1, 1, hash_bias])
+    torch.testing.assert_close(planes.T @ planes / 4002, variances.diag(), rtol=0, atol=0.07)
+    assert normals.square().sum(1).var() == pytest.approx(8, rel=0.1)  # That of χ²(4).
+
+
+def test_a_shared_mean_does_not_hide_the_clusters():
+    side = torch.arange(40) % 2
+    q = (1000 + 4 * side).view(1, 40, 1, 1) * torch.ones(8)
+    groups, _ = cluster_queries(q, None, clusters=8, iterations=3, bits=16, hash_bias=False)
+    assert torch.equal(groups[0, 0] != groups[0, 0, 0], side.bool())
 
 
 @pytest.mark.parametrize("kind", FAMILY)

@@ -39,6 +39,26 @@ def initial_centroids(hashes: Tensor, real: Tensor | None, count: int) -> Tensor
     return hashes.gather(2, ranked.gather(1, turns)[:, None].expand(batch, heads, count))
 
 
+def random_planes(bits: int, width: int, hash_bias: bool, device: torch.device) -> Tensor:
+    """(bits, E+1): each row is standard normal, and runs of E rows have orthogonal normals.
+
+    Independent planes often nearly coincide, and so waste bits.
+    """
+    planes = torch.randn(bits, width + 1, dtype=torch.float32, device=device)
+    normals = [
+        torch.linalg.qr(run.T).Q.T * run.norm(dim=1, keepdim=True)
+        for run in planes[:, :-1].split(width or bits)
+    ]
+    return torch.cat([torch.cat(normals), planes[:, -1:] * hash_bias], 1) if width else planes
+
+
+def _centred(q: Tensor, real: Tensor | None) -> Tensor:
+    """A trained head's queries share a large mean, and most planes would miss them all."""
+    q = without_padding(q.detach(), real).to(accumulation_dtype(q.dtype))
+    count = q.shape[1] if real is None else real.sum(1).clamp(min=1).view(-1, 1, 1, 1)
+    return q - q.sum(1, keepdim=True) / count
+
+
 def cluster_queries(
     q: Tensor, real: Tensor | None, *, clusters: int, iterations: int, bits: int, hash_bias: bool
 ) -> Clusters:
@@ -46,10 +66,8 @@ def cluster_queries(
     (q,) = autocast_inputs(q)
     _, length, _, width = q.shape
     clusters = min(clusters, max(length, 1))
-    planes = torch.randn(bits, width + 1, dtype=torch.float32, device=q.device)
-    if not hash_bias:
-        planes[:, -1] = 0
-    hashes = hash_bits(q, planes).transpose(1, 2).contiguous()
+    planes = random_planes(bits, width, hash_bias, q.device)
+    hashes = hash_bits(_centred(q, real), planes).transpose(1, 2).contiguous()
     start = initial_centroids(hashes, real, clusters)
     groups, counts, _ = hamming_kmeans(hashes, real, start, iterations=iterations, bits=bits)
     means = group_sums(q, groups, clusters) / counts.clamp(min=1)[..., None]
