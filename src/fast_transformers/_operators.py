@@ -81,7 +81,7 @@ class _Operator:
         tensors = call[: self.tensors]
         if _tracing.ordinary(*tensors):
             if self.inputs and _tracing.recorded(*tensors):
-                results = _Eager.apply(*call, request, self)
+                results = _Eager.apply(*call, request, self)  # type: ignore[no-untyped-call]
             else:
                 results = self._run(call, request)
         elif _tracing.needs_plain_torch():

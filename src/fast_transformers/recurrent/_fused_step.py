@@ -32,7 +32,7 @@ def fused_step(layer: Any, x: Tensor, state: Any) -> tuple[Tensor, list[Tensor]]
     attention = children.get("attention")
     if not (is_stock(attention, RecurrentAttentionLayer) and _has_stock_options(layer, attention)):
         return None
-    modules = [*map(attention._modules.get, _PROJECTIONS)]
+    modules: list[Any] = [*map(attention._modules.get, _PROJECTIONS)]
     modules += map(children.get, ("linear1", "linear2", "norm1", "norm2"))
     if not all(map(is_stock, modules, _KINDS)):
         return None

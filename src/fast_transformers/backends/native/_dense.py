@@ -26,8 +26,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, rectify: bool) -> Ten
     # torch's default is MKL, which leaves AVX-512 unused on processors other than Intel's.
     if build.name == "avx512" and rows * weight.numel() >= _WORTH_ONEDNN and _has_onednn():
         bias = None if bias is None else bias.contiguous()
-        y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return y.relu_() if rectify else y  # oneDNN's own ReLU would turn NaN into 0.
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return product.relu_() if rectify else product  # oneDNN's ReLU would turn NaN into 0.
     return None
 
 

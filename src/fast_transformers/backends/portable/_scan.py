@@ -115,7 +115,7 @@ def _causal(
         count = max(1, -(-length // size))
 
     def chunks(x: Tensor) -> Tensor:
-        return pad(x, (0, 0, 0, count * size - length)).unflatten(-2, (count, size))
+        return torch.unflatten(pad(x, (0, 0, 0, count * size - length)), -2, (count, size))
 
     q, k = chunks(q), chunks(k)
     decay = None if log_decay is None else _Decay.of(chunks(log_decay))
