@@ -152,3 +152,9 @@ def test_sums_do_not_overflow_under_float16_autocast():
     twos = torch.full((1, 256, 1, 64), 2.0)
     with torch.autocast("cpu", torch.float16):
         assert torch.equal(linear_attention(twos, twos, twos), twos.half())
+
+
+def test_a_packed_state_of_the_wrong_size_names_the_boundaries():
+    x, state = torch.ones(1, 4, 1, 2), (torch.ones(1, 1, 2, 2), torch.ones(1, 1, 2))
+    with pytest.raises(ValueError, match=r"state .* \(sequences in cu_seqlens, G, E, D\) = \(2,"):
+        linear_attention(x, x, x, causal=True, cu_seqlens=torch.tensor([0, 1, 4]), state=state)

@@ -31,6 +31,8 @@ def _checked_state(
     _checks.check_tensor("state", state, _checks.FLOATS, k)
     batch, _, key_heads, width = k.shape
     rows = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    if cu_seqlens is not None:
+        legend = legend.replace("N", "sequences in cu_seqlens")
     _checks.check_shape("state", state, legend, (rows, key_heads, width, *value_width))
     wide = _checks.accumulation_dtype(k.dtype)
     return state if state.dtype == wide else state.to(wide)
