@@ -59,7 +59,7 @@ def exported_kernels():
 
 
 emulator = Emulator()
-_library.Build.run = emulator.run
+_library.Build.run = lambda _build, *call: emulator.run(*call)
 _library.supported_builds = lambda: ("baseline",)
 
 
