@@ -44,9 +44,14 @@ FT_INLINE void tile(const Product& p, Index row, Index column) {
     }
     a += depth_stride, b += b_stride;
   };
-  const Upcoming::Lines lines = p.upcoming.take(std::max<Index>(end - begin, 0));
-  for (Index i = 0; i < lines.count; ++i) prefetch(lines.addresses[i]), step();
-  for (Index left = end - begin - lines.count; left > 0; --left) step();
+  Index steps = std::max<Index>(end - begin, 0);
+  const Upcoming::Lines lines = p.upcoming.take(steps);
+  const Index spare_steps = steps - lines.count;
+  for (Index i = 0; i < lines.count; ++i) {
+    prefetch(lines.addresses[i]), step(), --steps;
+    if (i < spare_steps) step(), --steps;
+  }
+  for (; steps > 0; --steps) step();
 
   const Matrix c = p.c.from(row, column);
   const float* factors = p.onto.factors;

@@ -1,6 +1,6 @@
 // Cache lines that this thread will need soon. One head's rows lie too far apart for the processor
 // to guess them, and asking for many at once stalls it just the same. So a kernel lists them, and
-// `matmul` asks for one per step, which hides the wait under the arithmetic.
+// `matmul` asks for one every step or two, which hides the wait under the arithmetic.
 #pragma once
 
 #include "simd.h"
@@ -9,13 +9,15 @@ class Upcoming {
   static constexpr Index kCapacity = 2048, kLine = 64;
   uintptr_t lines_[kCapacity];
   Index next_, end_;
+  Index steps_, earlier_steps_;  // Of `matmul`, during this list and during the one before.
 
  public:
   static Upcoming& mine();
   // What was not fetched by now is too late.
   static Upcoming& fresh() {
     Upcoming& upcoming = mine();
-    upcoming.next_ = upcoming.end_ = 0;
+    upcoming.earlier_steps_ = upcoming.steps_;
+    upcoming.next_ = upcoming.end_ = upcoming.steps_ = 0;
     return upcoming;
   }
 
@@ -38,9 +40,13 @@ class Upcoming {
     const uintptr_t* addresses;
     Index count;
   };
-  FT_INLINE Lines take(Index most) {
-    const Lines lines{lines_ + next_, most < end_ - next_ ? most : end_ - next_};
-    next_ += lines.count;
+  // The lines for a tile of so many steps. One per step is more than memory delivers, so the pace
+  // halves if the list will still be done in time. The last list tells how much time there is.
+  FT_INLINE Lines take(Index steps) {
+    const Index waiting = end_ - next_;
+    const Index most = earlier_steps_ - steps_ >= 2 * waiting ? steps / 2 : steps;
+    const Lines lines{lines_ + next_, most < waiting ? most : waiting};
+    next_ += lines.count, steps_ += steps;
     return lines;
   }
 };
