@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -44,6 +45,8 @@ def start():
             stderr=subprocess.PIPE,
             env=os.environ | environment,
             start_new_session=True,
+            # Tests run as a background job would otherwise pass on that they ignore Ctrl-C.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         started.append(process)
         return process

@@ -78,7 +78,7 @@ def test_a_closed_pipe(start, argument):
     os.close(reader)
     process = start(argument, stdout=writer, PYTHONUNBUFFERED="")
     os.close(writer)
-    assert process.communicate()[1] == b""
+    assert process.communicate(timeout=300)[1] == b""
     assert process.returncode == 141
 
 
@@ -89,5 +89,5 @@ def test_an_ascii_terminal_and_ctrl_c(start, tmp_path):
     lines = [process.stdout.readline() for _ in range(4)]
     assert b"\\xe9t\\xe9.txt" in lines[1]
     process.send_signal(signal.SIGINT)
-    assert process.communicate()[1] == b""
+    assert process.communicate(timeout=300)[1] == b""
     assert process.returncode == 130
