@@ -62,7 +62,9 @@ class Decoder(torch.nn.Module):
 
 def loss(y):
     """Not a plain sum, whose gradient a final norm would cancel."""
-    return (y * torch.arange(y.shape[-1]).sin()).mean(1).sum()
+    weights = torch.arange(y.shape[-1]).sin() / y.shape[1]
+    # The last bias's gradient adds each weight once per token. In few bits, any order is exact.
+    return (y * weights.bfloat16().float()).sum()
 
 
 def output_and_gradients(run, model, inputs):
