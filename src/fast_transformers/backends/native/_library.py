@@ -19,6 +19,7 @@ DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 4, 
 _PACK_TENSOR = [struct.Struct("=Qq" + 2 * f"{n}q{8 * (4 - n)}x").pack for n in range(5)]
 _ABSENT = _PACK_TENSOR[0](0, 0)
 _pack_int, _pack_float = struct.Struct("=q").pack, struct.Struct("=d").pack
+_LARGEST_SIZE = 1 << 60  # Of an expanded axis. The kernels add sizes and round them up in 64 bits.
 _OUT_OF_MEMORY = 1
 _WITH_BFLOAT16 = 3
 
@@ -32,10 +33,12 @@ def _pack(x: Argument) -> bytes:
         return _ABSENT
     if isinstance(x, (int, float)):
         return _pack_int(x) if isinstance(x, int) else _pack_float(x)
-    pointer, strides = x.data_ptr(), x.stride()
+    pointer, shape, strides = x.data_ptr(), x.shape, x.stride()
     if not pointer and x.numel():
-        raise RuntimeError(f"A tensor of shape {tuple(x.shape)} has no memory behind it.")
-    return _PACK_TENSOR[len(strides)](pointer, DTYPES[x.dtype], *x.shape, *strides)
+        raise RuntimeError(f"A tensor of shape {tuple(shape)} has no memory behind it.")
+    if shape and max(shape) > _LARGEST_SIZE:
+        raise MemoryError(f"No kernel can allocate working memory for the shape {tuple(shape)}.")
+    return _PACK_TENSOR[len(strides)](pointer, DTYPES[x.dtype], *shape, *strides)
 
 
 def _load(instruction_set: str) -> ctypes.CDLL:
