@@ -34,7 +34,7 @@ FT_INLINE void tile(const Product& p, Index row, Index column) {
   const Index row_stride = p.a.row_stride, depth_stride = p.a.depth_stride, b_stride = p.b.stride;
   const float* a = p.a.data + row * row_stride + begin * depth_stride;
   const float* b = p.b[begin] + column;
-  const auto step = [&]() __attribute__((always_inline)) {
+  const auto step = [&]() FT_INLINE_LAMBDA {
     Vec right[Vectors];
     FT_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
     FT_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -44,38 +44,41 @@ FT_INLINE void tile(const Product& p, Index row, Index column) {
     }
     a += depth_stride, b += b_stride;
   };
-  Index steps = std::max<Index>(end - begin, 0);
-  const Upcoming::Lines lines = p.upcoming.take(steps);
-  const Index spare_steps = steps - lines.count;
-  for (Index i = 0; i < lines.count; ++i) {
-    prefetch(lines.addresses[i]), step(), --steps;
-    if (i < spare_steps) step(), --steps;
-  }
-  for (; steps > 0; --steps) step();
+  const Index steps = std::max<Index>(end - begin, 0);
+  const Upcoming::Lines lines = p.upcoming.take(steps, steps * Rows * Vectors);
+  for (Index i = 0; i < lines.count; ++i) prefetch(lines.addresses[i]), step();
+  for (Index i = lines.count; i < steps; ++i) step();
 
-  const Matrix c = p.c.from(row, column);
-  const float* factors = p.onto.factors;
-  const auto land = [&](auto combine) __attribute__((always_inline)) {
-    FT_UNROLL for (int r = 0; r < Rows; ++r) {
+  // Sets each vector of the tile to combine(its sum, what was there, row, column).
+  const auto land = [&, c = p.c.from(row, column)](auto combine) FT_INLINE_LAMBDA {
+    float* target = c.data;
+    FT_UNROLL for (int r = 0; r < Rows; ++r, target += c.stride) {
       FT_UNROLL for (int v = 0; v < Vectors; ++v) {
-        float* target = c[r] + v * kLanes;
-        store(target, combine(sums[r][v], target, row + r, column + v * kLanes));
+        sums[r][v] = combine(sums[r][v], target + v * kLanes, r, v * kLanes);
       }
+      FT_UNROLL for (int v = 0; v < Vectors; ++v) store(target + v * kLanes, sums[r][v]);
     }
   };
+  const float* factors = p.onto.factors;
   switch (p.onto.mode) {
     case Onto::kOverwrite:
-      return land([](Vec sum, float*, Index, Index) { return sum; });
+      return land([](Vec sum, float*, int, int) { return sum; });
     case Onto::kOverwriteScaled:
-      return land([factor = *factors](Vec sum, float*, Index, Index) { return sum * factor; });
+      return land([factor = *factors](Vec sum, float*, int, int) { return sum * factor; });
     case Onto::kAdd:
-      return land([](Vec sum, float* old, Index, Index) { return load(old) + sum; });
+      return land([](Vec sum, float* old, int, int) { return load(old) + sum; });
     case Onto::kScaleRows:
-      return land(
-          [=](Vec sum, float* old, Index i, Index) { return load(old) * factors[i] + sum; });
+      return land([scale = factors + row](Vec sum, float* old, int i, int) {
+        return load(old) * scale[i] + sum;
+      });
     case Onto::kScaleColumns:
+      return land([scale = factors + column](Vec sum, float* old, int, int j) {
+        return load(old) * load(scale + j) + sum;
+      });
+    case Onto::kFinish:
       return land(
-          [=](Vec sum, float* old, Index, Index j) { return load(old) * load(factors + j) + sum; });
+          [scale = factors + row, addend = p.onto.addend.from(row, column)](
+              Vec sum, float*, int i, int j) { return (load(addend[i] + j) + sum) * scale[i]; });
   }
 }
 
@@ -114,6 +117,27 @@ void matmul(Matrix c, Onto onto, Left a, Matrix b, Extent extent) {
   if (a.paired) return strips<true>(product, 0, vectors);
 #endif
   strips<false>(product, 0, vectors);
+}
+
+void lower_dots(Matrix target, Matrix a, Matrix b, Index rows, Index width) {
+  constexpr int kWide = 4, kTall = kLanes / kWide;
+  for (Index i = 0; i < rows; i += kTall) {
+    for (Index j = 0; j < i + kTall; j += kWide) {
+      Vec sums[kLanes] = {};
+      for (Index e = 0; e < width; e += kLanes) {
+        Vec right[kWide];
+        FT_UNROLL for (int c = 0; c < kWide; ++c) right[c] = load(b[j + c] + e);
+        FT_UNROLL for (int r = 0; r < kTall; ++r) {
+          const Vec left = load(a[i + r] + e);
+          FT_UNROLL for (int c = 0; c < kWide; ++c) sums[r * kWide + c] += left * right[c];
+        }
+      }
+      float block[kTall][kWide];
+      store(block, sum_each(sums));
+      FT_UNROLL for (int r = 0; r < kTall; ++r)
+          std::memcpy(target[i + r] + j, block[r], sizeof block[r]);
+    }
+  }
 }
 
 void pair_rows(Matrix m, Index rows, Index columns) {

@@ -46,6 +46,30 @@ class Buffer : public Matrix {
   }
 };
 
+// Calls visit(first column, number of vectors) on strips of a matrix, each as wide as it can be.
+// The number is a constant, so that a loop over the rows can hold a strip's row in registers.
+template <int Vectors = 4, class Visit>
+FT_INLINE void each_strip(Index columns, Visit visit, Index column = 0) {
+  for (; column + (Vectors - 1) * kLanes < columns; column += Vectors * kLanes) {
+    visit(column, std::integral_constant<int, Vectors>());
+  }
+  if constexpr (Vectors > 1) each_strip<Vectors / 2>(columns, visit, column);
+}
+
+// target[row][column...] = entries(row, column), a vector at a time.
+template <class Entries>
+FT_INLINE void fill(Matrix target, Index rows, Index columns, Entries entries) {
+  each_strip(columns, [&](Index column, auto vectors) FT_INLINE_LAMBDA {
+    for (Index row = 0; row < rows; ++row) {
+      constexpr int kVectors = decltype(vectors)::value;
+      Vec x[kVectors];
+      FT_UNROLL for (int v = 0; v < kVectors; ++v) x[v] = entries(row, column + v * kLanes);
+      float* start = target[row] + column;
+      FT_UNROLL for (int v = 0; v < kVectors; ++v) store(start + v * kLanes, x[v]);
+    }
+  });
+}
+
 // The left factor of a product. Its entries are read one by one, so any layout will do.
 struct Left {
   const float* data;
@@ -68,8 +92,9 @@ inline Left transposed(Matrix a, Left::Shape shape = Left::kDense) {
 // What a product does with the matrix that it lands on.
 struct Onto {
   // c = product; c = factors[0] product; c += product; or c = factors c + product.
-  enum Mode { kOverwrite, kOverwriteScaled, kAdd, kScaleRows, kScaleColumns } mode;
+  enum Mode { kOverwrite, kOverwriteScaled, kAdd, kScaleRows, kScaleColumns, kFinish } mode;
   const float* factors = nullptr;
+  Matrix addend{};
 };
 constexpr Onto kOverwrite{Onto::kOverwrite}, kAdd{Onto::kAdd};
 
@@ -79,6 +104,10 @@ struct Extent {
 
 // c (rows x columns) = a (rows x depth) b (depth x columns), on whole vectors of columns.
 void matmul(Matrix c, Onto onto, Left a, Matrix b, Extent extent);
+
+// target[i][j] = a[i] . b[j] for j <= i < rows. It works on blocks of up to 4 x 4, so the matrices
+// must have room for whole blocks, and entries outside the triangle may become anything.
+void lower_dots(Matrix target, Matrix a, Matrix b, Index rows, Index width);
 
 // Rounds rows 2i and 2i + 1 to bfloat16, and leaves them paired in row i.
 void pair_rows(Matrix m, Index rows, Index columns);

@@ -211,7 +211,6 @@ class Gradients {
     const Index start = chunk.start, count = chunk.count;
     differentiate_writes(chunk, state);
     if (call_.causal) {
-      if (!call_.gated() && !call_.beta) chunk.transpose_keys();
       for (Index h = stream.g * call_.group(); h < (stream.g + 1) * call_.group(); ++h) {
         read_queries(stream, h, start, count);
         chunk.affinities(queries_, square_);
@@ -243,7 +242,7 @@ class Gradients {
     while (Index(checkpoints_.size()) < stretches) checkpoints_.emplace_back(call_);
     for (Index number = 1; number < stretches; ++number) {
       checkpoints_[number].copy(checkpoints_[number - 1]);
-      absorb(stretch(number - 1), chunks_[0], checkpoints_[number], scratch_);
+      absorb(stretch(number - 1), 1, chunks_[0], &checkpoints_[number], scratch_);
     }
     for (Index number = stretches - 1; number >= 0; --number) {
       const Range keys = stretch(number).keys;
@@ -316,7 +315,7 @@ class Gradients {
   // What a segment does to the gradient of the state, on its way back.
   void summarize(const Streams& streams, const std::vector<Summary>& forward, Index task,
                  Summary& backward) {
-    initial_state(streams, forward, task, chunks_[0], checkpoints_[0], scratch_);
+    initial_states(streams, forward, task, 1, chunks_[0], &checkpoints_[0], scratch_);
     run_queries(streams[task], backward);
     backward.decay.copy(forward[task].decay);
   }
@@ -325,7 +324,7 @@ class Gradients {
            const std::vector<Summary>& backward, Index task) {
     const Stream stream = streams[task];
     const Index first = task - task % streams.segments;
-    initial_state(streams, forward, task, chunks_[0], checkpoints_[0], scratch_);
+    initial_states(streams, forward, task, 1, chunks_[0], &checkpoints_[0], scratch_);
     d_state_.read(call_.d_final_memory, call_.d_final_key_sum, stream);
     if (streams.segments > 1) {
       const Index stop = call_.causal ? task + 1 : first;
@@ -351,7 +350,7 @@ void scan_backward(const Arguments& call) {
                  &call.d_key_sum}))
     return;
   for (const Tensor* gradient : {&call.dq, &call.dk, &call.dv}) prepare_output(*gradient);
-  const Streams streams(call);
+  const Streams streams(call, kChunk);
   const std::vector<Summary> forward = summarize(streams);
   std::vector<Summary> backward;
   while (backward.size() < forward.size()) backward.emplace_back(call);

@@ -8,24 +8,18 @@ namespace {
 
 constexpr float kNormEpsilon = 1e-6f;
 constexpr Index kShortestSegment = 256;
+// Of a bundle. Its states must stay in the second-level cache.
+constexpr Index kMostHeads = 8, kMostStateBytes = 256 << 10;
 
 Rows key_sum_row(const Tensor& key_sums, const Stream& stream) {
   return {key_sums.address(stream.sequence, stream.g), Dtype::kFloat32, 0, key_sums.stride[2] * 4,
           key_sums.size[2]};
 }
 
-// Several vectors at a time, so that the long chains of their exponentials overlap.
-template <int Vectors = 4>
-FT_INLINE void elu_plus_one(const float* source, float* target, Index width) {
-  constexpr Index kStep = Vectors * kLanes;
-  for (; width >= kStep; width -= kStep, source += kStep, target += kStep) {
-    Vec x[Vectors];
-    FT_UNROLL for (int v = 0; v < Vectors; ++v) x[v] = load(source + v * kLanes);
-    FT_UNROLL for (int v = 0; v < Vectors; ++v) {
-      store(target + v * kLanes, x[v] > 0 ? x[v] + 1 : exp(x[v]));
-    }
+void clear_padding(Matrix rows, Index count, Index width, const bool* real) {
+  for (Index t = 0; real && t < count; ++t) {
+    if (!real[t]) std::fill_n(rows[t], whole_vectors(width), 0.f);
   }
-  if constexpr (Vectors > 1) elu_plus_one<Vectors / 2>(source, target, width);
 }
 
 }  // namespace
@@ -36,7 +30,7 @@ void announce(const ScanCall& call, const Stream& stream, Index start, Tensors b
   const auto add = [&](const Tensor& tensor, Index head, Range range) {
     if (!tensor || start < range.begin) return;
     Rows::of_head(tensor, stream.n, head)
-        .announce(upcoming, std::min(kChunk, range.end - start),
+        .announce(upcoming, std::min(stream.chunk, range.end - start),
                   [=](Index i) { return start + i; });
   };
   for (const Tensor* tensor : by_key) add(*tensor, stream.g, stream.keys);
@@ -45,7 +39,7 @@ void announce(const ScanCall& call, const Stream& stream, Index start, Tensors b
   }
 }
 
-Streams::Streams(const ScanCall& call) : call(call) {
+Streams::Streams(const ScanCall& call, Index chunk) : call(call), chunk(chunk) {
   const Index tokens = call.q.size[1] * call.group() + call.k.size[1];
   const double state = double(call.key_heads()) * (call.width() + 16) * (call.value_width() + 16);
   threads = threads_for(state * (call.q.size[0] * tokens + 8 * call.sequences()), call.threads);
@@ -67,8 +61,25 @@ Stream Streams::operator[](Index task) const {
     return Range{whole.begin + size * segment / segments,
                  whole.begin + size * (segment + 1) / segments};
   };
-  return {sequence, call.cu_seqlens ? 0 : sequence, unit % call.key_heads(), cut(call.q.size[1]),
-          cut(call.k.size[1])};
+  return {sequence,
+          call.cu_seqlens ? 0 : sequence,
+          unit % call.key_heads(),
+          cut(call.q.size[1]),
+          cut(call.k.size[1]),
+          chunk};
+}
+
+Index Streams::bundle() const {
+  // Packed sequences differ in length, so each of them must spread evenly by itself.
+  const Index equal_streams = call.cu_seqlens ? call.key_heads() : count();
+  const double state_bytes = 4.0 * call.width() * call.value_width();
+  for (Index heads = std::min(call.key_heads(), kMostHeads); segments == 1 && heads > 1; --heads) {
+    if (call.key_heads() % heads || heads * state_bytes > kMostStateBytes) continue;
+    if (ceil_div(equal_streams / heads, threads) * heads == ceil_div(equal_streams, threads)) {
+      return heads;
+    }
+  }
+  return 1;
 }
 
 void State::copy(const State& other) {
@@ -120,31 +131,30 @@ void Summary::apply_to(State& state, const ScanCall& call) const {
   }
 }
 
-void Features::read(Feature feature, const Rows& from, Index start, Index count, const bool* real) {
-  const Rows source = from;
-  const Index width = source.width, padded = whole_vectors(width);
+void Features::read(Feature feature, const Rows& source, Index start, Index count,
+                    const bool* real) {
+  const Index width = source.width;
   const Matrix rows = *this;
-  for (Index t = 0; t < count; ++t) {
-    float* row = rows[t];
-    if (real && !real[t]) {
-      std::fill_n(row, padded, 0.f);
-      continue;
+  if (feature == Feature::kElu) {
+    const Matrix x = source.view(start, count, rows);
+    fill(rows, count, width, [=](Index t, Index e) FT_INLINE_LAMBDA {
+      const Vec entries = load(x[t] + e);
+      return entries > 0 ? entries + 1 : exp(entries);
+    });
+    for (Index t = 0; width % kLanes && t < count; ++t) {
+      float* tail = rows[t] + width / kLanes * kLanes;
+      store(tail, lane_numbers() < int32_t(width % kLanes) ? load(tail) : Vec{});
     }
-    // elu reads whole vectors in place, and so spares the copy.
-    const bool in_place = feature == Feature::kElu && source.is_whole_vectors();
-    if (!in_place) source.read(start + t, row);
-    if (feature == Feature::kElu) {
-      elu_plus_one(in_place ? reinterpret_cast<float*>(source.address(start + t)) : row, row,
-                   padded);
-      if (width < padded) {
-        float* tail = row + padded - kLanes;
-        store(tail, lane_numbers() < int32_t(width % kLanes) ? load(tail) : Vec{});
-      }
-    } else if (feature == Feature::kUnit) {
-      const float inverse = 1 / std::sqrt(sum(products(row, row, width)) + kNormEpsilon);
-      for (Index e = 0; e < width; e += kLanes) store(row + e, load(row + e) * inverse);
-      inverse_norms[t] = inverse;
-    }
+  } else {
+    source.read(start, count, rows);
+  }
+  clear_padding(rows, count, width, real);
+  for (Index t = 0; feature == Feature::kUnit && t < count; ++t) {
+    inverse_norms[t] = 1 / std::sqrt(sum(products(rows[t], rows[t], width)) + kNormEpsilon);
+  }
+  if (feature == Feature::kUnit) {
+    fill(rows, count, width,
+         [=, factors = inverse_norms](Index t, Index e) { return load(rows[t] + e) * factors[t]; });
   }
 }
 
@@ -220,35 +230,31 @@ void Decay::read(const Stream& stream, Index start, Index count, const bool* rea
 
 Matrix Decay::scaled(Matrix rows, const Matrix& factors, Index count, Matrix target) const {
   if (!*this) return rows;
-  const Index width = call_.width(), mask = column_mask_;
-  for (Index t = 0; t < count; ++t) {
-    const float *row = rows[t], *factor = factors[t];
-    float* result = target[t];
-    for (Index e = 0; e < width; e += kLanes)
-      store(result + e, load(row + e) * load(factor + (e & mask)));
-  }
+  fill(target, count, call_.width(), [=, mask = column_mask_](Index t, Index e) {
+    return load(rows[t] + e) * load(factors[t] + (e & mask));
+  });
   return target;
 }
 
 Chunk::Chunk(const ScanCall& call)
     : call(call),
       keys(call),
-      keys_transposed(call.causal && !call.gated() ? whole_vectors(call.width()) : 0, kChunk),
       values(kChunk, call.value_width()),
       decay(call),
       errors(call.beta ? kChunk : 0, call.value_width()),
       overlaps(call.beta ? kChunk : 0, kChunk) {}
 
 void Chunk::read(const Stream& stream, Index from, const State& state, Matrix scratch) {
-  start = from, count = std::min(kChunk, stream.keys.end - from);
-  any_real = false;
-  for (Index t = 0; t < count; ++t) any_real |= real[t] = call.key_mask.allows(stream.n, start + t);
-  keys.read(call.feature, Rows::of_head(call.k, stream.n, stream.g), start, count, real);
-  const Rows v = Rows::of_head(call.v, stream.n, stream.g);
-  for (Index t = 0; t < count; ++t) {
-    real[t] ? v.read(start + t, values[t])
-            : void(std::fill_n(values[t], whole_vectors(v.width), 0.f));
+  start = from, count = std::min(stream.chunk, stream.keys.end - from);
+  std::fill_n(real, kChunk, any_real = true);
+  if (call.key_mask) {
+    for (Index t = 0; t < count; ++t) real[t] = call.key_mask.allows(stream.n, start + t);
+    any_real = std::find(real, real + count, true) < real + count;
   }
+  const bool* mask = call.key_mask ? real : nullptr;
+  keys.read(call.feature, Rows::of_head(call.k, stream.n, stream.g), start, count, mask);
+  Rows::of_head(call.v, stream.n, stream.g).read(start, count, values);
+  clear_padding(values, count, call.value_width(), mask);
   if (decay) decay.read(stream, start, count, real);
   if (!call.beta) return;
   for (Index t = 0; t < count; ++t) {
@@ -261,7 +267,6 @@ void Chunk::read(const Stream& stream, Index from, const State& state, Matrix sc
 void Chunk::correct_values(const State& state, Matrix scratch) {
   constexpr Index kBatch = 8;  // Rows that take their earlier terms in one product.
   const Index width = call.value_width();
-  transpose_keys();
   affinities(keys, overlaps);
   const Matrix decayed = decay.scaled(keys, decay.from_start, count, scratch);
   matmul(errors, kOverwrite, plain(decayed), state.memory, {count, width, call.width()});
@@ -296,7 +301,7 @@ void Chunk::keep_lower(Matrix square, int skipped) const {
 void Chunk::affinities(Matrix queries, Matrix target) const {
   const Index width = call.width();
   if (!call.gated()) {
-    matmul(target, kOverwrite, plain(queries), keys_transposed, {count, count, width});
+    lower_dots(target, queries, keys, count, width);
     return keep_lower(target, 0);
   }
   // A gate per channel does not factor out of the dot product: the query decays key by key.
@@ -332,23 +337,19 @@ void Chunk::write_to(State& state, Matrix scratch) const {
   const Matrix decayed = decay.scaled(keys, decay.to_end, count, scratch);
   matmul(state.memory, decay.onto(), transposed(decayed), values,
          {call.width(), call.value_width(), count});
-  for (Index e = 0; !call.beta && e < call.width(); e += kLanes) {
-    Vec added{}, kept = load(state.key_sum.data + e);
-    for (Index t = 0; t < count; ++t) added += load(decayed[t] + e);
-    store(state.key_sum.data + e, (decay ? kept * load(decay.across.data + e) : kept) + added);
-  }
+  if (call.beta) return;
+  const float one = 1;
+  matmul(state.key_sum, decay ? Onto{Onto::kScaleColumns, decay.across.data} : kAdd, {&one, 0, 0},
+         decayed, {1, call.width(), count});
 }
 
-void absorb(const Stream& stream, Chunk& chunk, State& state, Matrix scratch, float* decay) {
+void absorb(const Stream& first, Index heads, Chunk& chunk, State* states, Matrix scratch) {
   const ScanCall& call = chunk.call;
-  for (Index start = stream.keys.begin; start < stream.keys.end; start += kChunk) {
-    announce(call, stream, start + kChunk, {&call.k, &call.v, &call.log_decay});
-    chunk.read(stream, start, state, scratch);
-    chunk.write_to(state, scratch);
-    for (Index e = 0; decay && chunk.decay && e < call.width(); ++e) {
-      decay[e] *= chunk.decay.across.data[e];
-    }
-  }
+  each_chunk(call, first, heads, first.keys, {&call.k, &call.v, &call.log_decay}, {},
+             [&](const Stream& stream, Index i, Index start, Index) {
+               chunk.read(stream, start, states[i], scratch);
+               chunk.write_to(states[i], scratch);
+             });
 }
 
 std::vector<Summary> summarize(const Streams& streams) {
@@ -358,21 +359,31 @@ std::vector<Summary> summarize(const Streams& streams) {
   for (Index task = 0; task < streams.count(); ++task) summaries.emplace_back(call);
   run_tasks(streams.count(), streams.threads, [&] {
     return [&, chunk = Chunk(call), scratch = Buffer(kChunk, call.width())](Index task) mutable {
-      absorb(streams[task], chunk, summaries[task], scratch, summaries[task].decay.data);
+      const Stream segment = streams[task];
+      Summary& summary = summaries[task];
+      each_chunk(call, segment, 1, segment.keys, {&call.k, &call.v, &call.log_decay}, {},
+                 [&](const Stream& stream, Index, Index start, Index) {
+                   chunk.read(stream, start, summary, scratch);
+                   chunk.write_to(summary, scratch);
+                   for (Index e = 0; chunk.decay && e < call.width(); ++e) {
+                     summary.decay.data[e] *= chunk.decay.across.data[e];
+                   }
+                 });
     };
   });
   return summaries;
 }
 
-void initial_state(const Streams& streams, const std::vector<Summary>& summaries, Index task,
-                   Chunk& chunk, State& state, Matrix scratch) {
+void initial_states(const Streams& streams, const std::vector<Summary>& summaries, Index task,
+                    Index heads, Chunk& chunk, State* states, Matrix scratch) {
   const ScanCall& call = streams.call;
-  state.read(call.memory, call.key_sum, streams[task]);
-  if (streams.segments > 1) {
+  const Stream stream = streams[task];
+  for (Index i = 0; i < heads; ++i) states[i].read(call.memory, call.key_sum, stream.neighbor(i));
+  if (streams.segments > 1) {  // Segments come one to a bundle.
     const Index first = task - task % streams.segments;
     const Index end = call.causal ? task : first + streams.segments;
-    for (Index earlier = first; earlier < end; ++earlier) summaries[earlier].apply_to(state, call);
+    for (Index other = first; other < end; ++other) summaries[other].apply_to(*states, call);
   } else if (!call.causal) {
-    absorb(streams[task], chunk, state, scratch);
+    absorb(stream, heads, chunk, states, scratch);
   }
 }

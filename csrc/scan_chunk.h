@@ -41,6 +41,9 @@ struct Range {
 struct Stream {
   Index sequence, n, g;
   Range queries, keys;
+  Index chunk;  // Tokens that are taken at a time.
+
+  Stream neighbor(Index offset) const { return {sequence, n, g + offset, queries, keys, chunk}; }
 };
 
 // Lists a stream's rows of these tensors, for the chunk at `start`, as upcoming.
@@ -50,12 +53,30 @@ void announce(const ScanCall& call, const Stream& stream, Index start, Tensors b
 // Cuts the call into streams. Long sequences are segmented only if threads would otherwise idle.
 struct Streams {
   const ScanCall& call;
-  Index threads, segments = 1;
+  Index chunk, threads, segments = 1;
 
-  explicit Streams(const ScanCall& call);
+  Streams(const ScanCall& call, Index chunk);
   Index count() const { return call.sequences() * call.key_heads() * segments; }
   Stream operator[](Index task) const;
+  // How many neighboring heads a thread can take together, without leaving another thread idle.
+  Index bundle() const;
 };
+
+// Calls visit(stream, its place in the bundle, start, count) on each chunk of a range, for `heads`
+// streams from `first` on. The heads take turns, as their rows lie side by side: memory delivers
+// those much faster than one head's rows, which have gaps between them.
+template <class Visit>
+FT_INLINE void each_chunk(const ScanCall& call, const Stream& first, Index heads, Range range,
+                          Tensors by_key, Tensors by_query, Visit visit) {
+  for (Index start = range.begin; start < range.end; start += first.chunk) {
+    for (Index i = 0; i < heads; ++i) {
+      const bool last = i + 1 == heads;
+      announce(call, first.neighbor(last ? 0 : i + 1), last ? start + first.chunk : start, by_key,
+               by_query);
+      visit(first.neighbor(i), i, start, std::min(first.chunk, range.end - start));
+    }
+  }
+}
 
 // The memory S and the key sum z, or their gradients.
 struct State {
@@ -118,7 +139,6 @@ struct Chunk {
   Index start = 0, count = 0;
   bool real[kChunk], any_real = false;
   Features keys;
-  Buffer keys_transposed;
   Buffer values;  // What is written to the state: v, or u.
   Decay decay;
   // For the delta rule: u = beta * errors, and the affinities between keys.
@@ -128,8 +148,7 @@ struct Chunk {
   explicit Chunk(const ScanCall& call);
   // Takes the next tokens of a range. `scratch` is kChunk x E, here and below.
   void read(const Stream& stream, Index from, const State& state, Matrix scratch);
-  void transpose_keys() { transpose(keys_transposed, keys, count, call.width()); }
-  // target[i][j] = q_i . k_j, decayed from j to i, for j <= i; else 0. Needs transpose_keys.
+  // target[i][j] = q_i . k_j, decayed from j to i, for j <= i; else 0.
   void affinities(Matrix queries, Matrix target) const;
   void write_to(State& state, Matrix scratch) const;
   // Keeps the lower triangle of a chunk's matrix, from `skipped` diagonals down, and decays it.
@@ -139,13 +158,12 @@ struct Chunk {
   void correct_values(const State& state, Matrix scratch);
 };
 
-// Runs the state over a stream's keys. If given, `decay` is multiplied by the decay of them all.
-void absorb(const Stream& stream, Chunk& chunk, State& state, Matrix scratch,
-            float* decay = nullptr);
+// Runs each of a bundle's states over its stream's keys.
+void absorb(const Stream& first, Index heads, Chunk& chunk, State* states, Matrix scratch);
 
 // Each segment's summary, if the streams are segmented.
 std::vector<Summary> summarize(const Streams& streams);
 
-// The state that a stream's first query reads from: after all keys, if the call is not causal.
-void initial_state(const Streams& streams, const std::vector<Summary>& summaries, Index task,
-                   Chunk& chunk, State& state, Matrix scratch);
+// The states that a bundle's first queries read from: after all keys, if the call is not causal.
+void initial_states(const Streams& streams, const std::vector<Summary>& summaries, Index task,
+                    Index heads, Chunk& chunk, State* states, Matrix scratch);

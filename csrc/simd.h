@@ -10,6 +10,7 @@
 #endif
 
 #define FT_INLINE inline __attribute__((always_inline))
+#define FT_INLINE_LAMBDA __attribute__((always_inline))
 #define FT_UNROLL _Pragma("GCC unroll 16")
 
 using Index = int64_t;

@@ -79,6 +79,14 @@ void Rows::read_any(Index row, float* target) const {
   }
 }
 
+void Rows::read(Index start, Index count, Matrix target) const {
+  if (is_whole_vectors()) {
+    return fill(target, count, width,
+                [source = in_place(start)](Index i, Index j) { return load(source[i] + j); });
+  }
+  for (Index i = 0; i < count; ++i) read_any(start + i, target[i]);
+}
+
 void Rows::write_any(Index row, const float* source, float factor) const {
   char* target = address(row);
   switch (dtype) {

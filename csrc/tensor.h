@@ -93,6 +93,16 @@ struct Rows {
     for (Index i = 0, end = width; i < end; i += kLanes) store(target + i, load(source + 4 * i));
   }
 
+  // If is_whole_vectors: the rows from `start` on, where they lie.
+  Matrix in_place(Index start) const {
+    return {reinterpret_cast<float*>(address(start)), row_bytes / 4};
+  }
+  void read(Index start, Index count, Matrix target) const;
+  // The rows in place if they can be; else a copy, in `spare`.
+  Matrix view(Index start, Index count, Matrix spare) const {
+    return is_whole_vectors() ? in_place(start) : (read(start, count, spare), spare);
+  }
+
   // Writes factor * source. Outputs are contiguous along their rows.
   FT_INLINE void write(Index row, const float* source, float factor = 1) const {
     if (!is_whole_vectors()) return write_any(row, source, factor);

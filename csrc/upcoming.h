@@ -3,21 +3,24 @@
 // `matmul` asks for one every step or two, which hides the wait under the arithmetic.
 #pragma once
 
+#include <algorithm>
+
 #include "simd.h"
 
 class Upcoming {
-  static constexpr Index kCapacity = 2048, kLine = 64;
+  static constexpr Index kCapacity = 2048, kLine = 64, kPaceUnit = 1 << 16;
   uintptr_t lines_[kCapacity];
   Index next_, end_;
-  Index steps_, earlier_steps_;  // Of `matmul`, during this list and during the one before.
+  Index work_;  // Multiply-adds of vectors, since this list began.
+  Index pace_;  // Lines for each kPaceUnit of those.
 
  public:
   static Upcoming& mine();
   // What was not fetched by now is too late.
   static Upcoming& fresh() {
     Upcoming& upcoming = mine();
-    upcoming.earlier_steps_ = upcoming.steps_;
-    upcoming.next_ = upcoming.end_ = upcoming.steps_ = 0;
+    upcoming.pace_ = upcoming.end_ * kPaceUnit / (upcoming.work_ + 1);
+    upcoming.next_ = upcoming.end_ = upcoming.work_ = 0;
     return upcoming;
   }
 
@@ -26,14 +29,19 @@ class Upcoming {
   FT_INLINE void add(Index count, Index bytes, Row row) {
     typedef uintptr_t Four __attribute__((vector_size(4 * sizeof(uintptr_t))));
     const Index lines = (bytes + kLine - 1) / kLine;
-    Index end = end_;
-    for (Index i = 0; i < count && end + lines + 3 <= kCapacity; ++i, end += lines) {
-      Four addresses = Four{0, kLine, 2 * kLine, 3 * kLine} + reinterpret_cast<uintptr_t>(row(i));
-      for (Index line = 0; line < lines; line += 4, addresses += 4 * kLine) {
-        std::memcpy(lines_ + end + line, &addresses, sizeof addresses);
+    const Index room = kCapacity - 3 - end_;
+    if (lines <= 0 || count <= 0) return;
+    if (lines > room / count) count = room / lines;
+    uintptr_t* list = lines_ + end_;
+    end_ += count * lines;
+    // Four lines at a time. The last four go first, as they may spill into the next row's place.
+    for (Index line = (lines - 1) & -4; count && line >= 0; line -= 4) {
+      const Four offsets = (Four{0, 1, 2, 3} + line) * kLine;
+      for (Index i = 0; i < count; ++i) {
+        const Four addresses = offsets + reinterpret_cast<uintptr_t>(row(i));
+        std::memcpy(list + i * lines + line, &addresses, sizeof addresses);
       }
     }
-    end_ = end;
   }
 
   struct Lines {
@@ -42,11 +50,10 @@ class Upcoming {
   };
   // The lines for a tile of so many steps. One per step is more than memory delivers, so the pace
   // halves if the list will still be done in time. The last list tells how much time there is.
-  FT_INLINE Lines take(Index steps) {
-    const Index waiting = end_ - next_;
-    const Index most = earlier_steps_ - steps_ >= 2 * waiting ? steps / 2 : steps;
-    const Lines lines{lines_ + next_, most < waiting ? most : waiting};
-    next_ += lines.count, steps_ += steps;
+  FT_INLINE Lines take(Index steps, Index work) {
+    const Index share = work * pace_ / kPaceUnit + 1;
+    const Lines lines{lines_ + next_, std::min({share, steps, end_ - next_})};
+    next_ += lines.count, work_ += work;
     return lines;
   }
 };
