@@ -13,6 +13,7 @@ set(KERNEL_SOURCES
     csrc/scan_backward.cpp
     csrc/scan_chunk.cpp
     csrc/scan_forward.cpp
+    csrc/scan_streams.cpp
     csrc/softmax_backward.cpp
     csrc/softmax_forward.cpp
     csrc/softmax_tiles.cpp

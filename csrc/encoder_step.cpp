@@ -1,7 +1,7 @@
 // One token through a recurrent encoder layer: the other kernels in a row, with no Python between.
 #include "dense.h"
 #include "runtime.h"
-#include "scan_chunk.h"
+#include "scan.h"
 #include "softmax_tiles.h"
 
 namespace {

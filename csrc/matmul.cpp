@@ -75,7 +75,7 @@ FT_INLINE void tile(const Product& p, Index row, Index column) {
       return land([scale = factors + column](Vec sum, float* old, int, int j) {
         return load(old) * load(scale + j) + sum;
       });
-    case Onto::kFinish:
+    case Onto::kScaledSum:
       return land(
           [scale = factors + row, addend = p.onto.addend.from(row, column)](
               Vec sum, float*, int i, int j) { return (load(addend[i] + j) + sum) * scale[i]; });

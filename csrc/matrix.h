@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <new>
+#include <type_traits>
 
 #include "vector_math.h"
 
@@ -88,11 +89,21 @@ inline Left plain(Matrix a, Left::Shape shape = Left::kDense) {
 inline Left transposed(Matrix a, Left::Shape shape = Left::kDense) {
   return {a.data, 1, a.stride, shape};
 }
+inline Left ones() {
+  static constexpr float kOne = 1;
+  return {&kOne, 0, 0};
+}
 
 // What a product does with the matrix that it lands on.
 struct Onto {
-  // c = product; c = factors[0] product; c += product; or c = factors c + product.
-  enum Mode { kOverwrite, kOverwriteScaled, kAdd, kScaleRows, kScaleColumns, kFinish } mode;
+  enum Mode {
+    kOverwrite,        // c = product
+    kOverwriteScaled,  // c = factors[0] product
+    kAdd,              // c += product
+    kScaleRows,        // c = factors[row] c + product
+    kScaleColumns,     // c = factors[column] c + product
+    kScaledSum,        // c = factors[row] (addend + product)
+  } mode;
   const float* factors = nullptr;
   Matrix addend{};
 };

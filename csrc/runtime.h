@@ -43,38 +43,69 @@ inline Index threads_for(double multiplications, Index available) {
   return multiplications < kWorthSharing ? 1 : available;
 }
 
-// Each thread calls make_worker() once, then worker(task) for the tasks that it takes.
-// A task's result must not depend on the thread, so that runs repeat bit for bit.
-template <class MakeWorker>
-void run_tasks(Index tasks, Index threads, MakeWorker make_worker) {
-  std::atomic<Index> next{0};
-  std::atomic<bool> failed{false};
-  const auto work = [&] {
-    Index task = next++;
-    if (task >= tasks) return;
+// The threads that work on one kernel call.
+class Team {
+  std::atomic<Index> idle_{0};
+  std::atomic<bool> failed_{false};
+
+  template <class Work>
+  void perform(const Work& work) {
     try {
       [[maybe_unused]] const FlushSubnormals flush;
-      auto worker = make_worker();
-      for (; task < tasks && !failed; task = next++) worker(task);
+      work();
     } catch (const std::exception&) {
-      failed = true;
+      failed_ = true;
     }
-  };
-  if (threads <= 1 || tasks <= 1) {
-    work();
-  } else {
+    ++idle_;
+  }
+
+ public:
+  // Each thread calls make_worker() once, then worker(task) for the tasks that it takes.
+  // A task's result must not depend on the thread, so that runs repeat bit for bit.
+  template <class MakeWorker>
+  void run(Index tasks, Index threads, MakeWorker make_worker) {
+    std::atomic<Index> next{0};
+    const auto take_tasks = [&] {
+      Index task = next++;
+      if (task >= tasks) return;
+      auto worker = make_worker();
+      for (; task < tasks && !failed_; task = next++) worker(task);
+    };
+    if (threads <= 1 || tasks <= 1) {
+      perform(take_tasks);
+    } else {
 #if defined(_OPENMP)
 #pragma omp parallel num_threads(int(threads))
-    work();
+      perform(take_tasks);
 #else
-    std::vector<std::thread> others;
-    try {
-      for (Index i = 1; i < threads && i < tasks; ++i) others.emplace_back(work);
-    } catch (const std::exception&) {  // The threads that did start share all the tasks.
+      std::vector<std::thread> others;
+      try {
+        for (Index i = 1; i < threads && i < tasks; ++i)
+          others.emplace_back([&] { perform(take_tasks); });
+      } catch (const std::exception&) {  // The threads that did start share all the tasks.
+      }
+      perform(take_tasks);
+      for (std::thread& thread : others) thread.join();
+#endif
     }
-    work();
-    for (std::thread& thread : others) thread.join();
+    if (failed_) throw std::bad_alloc();
+  }
+
+  // Cores differ in speed, so a long task calls this now and then. If a thread has run out of
+  // tasks, split() takes some work off this one and returns it as a function for that thread.
+  template <class Split>
+  void offer([[maybe_unused]] Split split) {
+#if defined(_OPENMP)  // Plain threads end when they run out.
+    Index idle = idle_;
+    if (idle == 0 || !idle_.compare_exchange_strong(idle, idle - 1)) return;
+    const auto work = split();
+#pragma omp task firstprivate(work)
+    perform(work);
 #endif
   }
-  if (failed) throw std::bad_alloc();
+};
+
+template <class MakeWorker>
+void run_tasks(Index tasks, Index threads, MakeWorker make_worker) {
+  Team().run(tasks, threads, make_worker);
 }

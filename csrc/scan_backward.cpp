@@ -43,7 +43,7 @@ class Gradients {
 
   // The queries, and the gradients of their numerators and denominators.
   void read_queries(const Stream& stream, Index h, Index start, Index count) {
-    queries_.read(call_.feature, Rows::of_head(call_.q, stream.n, h), start, count, nullptr);
+    queries_.read(call_.feature, Rows::of_head(call_.q, stream.n, h), start, count);
     const Rows dy = Rows::of_head(call_.d_output, stream.n, h);
     const Rows y = Rows::of_head(call_.output, stream.n, h);
     for (Index t = 0; t < count; ++t) {
@@ -103,11 +103,7 @@ class Gradients {
     differentiate_reads(state, chunk.decay, count);
     add_reads(d_state_, chunk.decay, queries, count);
 
-    for (Index i = 0; i < count; i += kChunk / 2) {
-      const Index rows = std::min(kChunk / 2, count - i);
-      matmul(square_.from(i, 0), kOverwrite, plain(d_numerators_.from(i, 0)), values_transposed_,
-             {rows, i + rows, value_width_});
-    }
+    lower_dots(square_, d_numerators_, chunk.values, count, value_width_);
     float diagonal[kChunk];
     for (Index i = 0; i < count; ++i) {
       for (Index j = 0; j <= i; j += kLanes) add_to(square_[i] + j, splat(d_denominators_[i]));
@@ -242,7 +238,7 @@ class Gradients {
     while (Index(checkpoints_.size()) < stretches) checkpoints_.emplace_back(call_);
     for (Index number = 1; number < stretches; ++number) {
       checkpoints_[number].copy(checkpoints_[number - 1]);
-      absorb(stretch(number - 1), 1, chunks_[0], &checkpoints_[number], scratch_);
+      absorb(stretch(number - 1), chunks_[0], checkpoints_[number], scratch_);
     }
     for (Index number = stretches - 1; number >= 0; --number) {
       const Range keys = stretch(number).keys;
@@ -287,6 +283,13 @@ class Gradients {
     }
   }
 
+  void set_first_checkpoint(const Streams& streams, const std::vector<Summary>& forward,
+                            Index task) {
+    Stream stream = streams[task];
+    stream.keys = initial_state(streams, forward, task, checkpoints_[0]);
+    absorb(stream, chunks_[0], checkpoints_[0], scratch_);
+  }
+
  public:
   explicit Gradients(const Arguments& call)
       : call_(call),
@@ -315,7 +318,7 @@ class Gradients {
   // What a segment does to the gradient of the state, on its way back.
   void summarize(const Streams& streams, const std::vector<Summary>& forward, Index task,
                  Summary& backward) {
-    initial_states(streams, forward, task, 1, chunks_[0], &checkpoints_[0], scratch_);
+    set_first_checkpoint(streams, forward, task);
     run_queries(streams[task], backward);
     backward.decay.copy(forward[task].decay);
   }
@@ -324,7 +327,7 @@ class Gradients {
            const std::vector<Summary>& backward, Index task) {
     const Stream stream = streams[task];
     const Index first = task - task % streams.segments;
-    initial_states(streams, forward, task, 1, chunks_[0], &checkpoints_[0], scratch_);
+    set_first_checkpoint(streams, forward, task);
     d_state_.read(call_.d_final_memory, call_.d_final_key_sum, stream);
     if (streams.segments > 1) {
       const Index stop = call_.causal ? task + 1 : first;

@@ -7,80 +7,13 @@
 namespace {
 
 constexpr float kNormEpsilon = 1e-6f;
-constexpr Index kShortestSegment = 256;
-// Of a bundle. Its states must stay in the second-level cache.
-constexpr Index kMostHeads = 8, kMostStateBytes = 256 << 10;
 
 Rows key_sum_row(const Tensor& key_sums, const Stream& stream) {
   return {key_sums.address(stream.sequence, stream.g), Dtype::kFloat32, 0, key_sums.stride[2] * 4,
           key_sums.size[2]};
 }
 
-void clear_padding(Matrix rows, Index count, Index width, const bool* real) {
-  for (Index t = 0; real && t < count; ++t) {
-    if (!real[t]) std::fill_n(rows[t], whole_vectors(width), 0.f);
-  }
-}
-
 }  // namespace
-
-void announce(const ScanCall& call, const Stream& stream, Index start, Tensors by_key,
-              Tensors by_query) {
-  Upcoming& upcoming = Upcoming::fresh();
-  const auto add = [&](const Tensor& tensor, Index head, Range range) {
-    if (!tensor || start < range.begin) return;
-    Rows::of_head(tensor, stream.n, head)
-        .announce(upcoming, std::min(stream.chunk, range.end - start),
-                  [=](Index i) { return start + i; });
-  };
-  for (const Tensor* tensor : by_key) add(*tensor, stream.g, stream.keys);
-  for (Index h = stream.g * call.group(); h < (stream.g + 1) * call.group(); ++h) {
-    for (const Tensor* tensor : by_query) add(*tensor, h, stream.queries);
-  }
-}
-
-Streams::Streams(const ScanCall& call, Index chunk) : call(call), chunk(chunk) {
-  const Index tokens = call.q.size[1] * call.group() + call.k.size[1];
-  const double state = double(call.key_heads()) * (call.width() + 16) * (call.value_width() + 16);
-  threads = threads_for(state * (call.q.size[0] * tokens + 8 * call.sequences()), call.threads);
-  // A delta segment acts on the state through a full matrix, which costs more than it saves.
-  if (const Index units = count(); units && !call.beta) {
-    const Index longest = std::max(call.q.size[1], call.k.size[1]);
-    segments = std::max<Index>(1, std::min(threads / units, longest / kShortestSegment));
-  }
-}
-
-Stream Streams::operator[](Index task) const {
-  const Index segment = task % segments, unit = task / segments, sequence = unit / call.key_heads();
-  const auto cut = [&](Index length) {
-    Range whole{0, length};
-    if (call.cu_seqlens) {
-      whole = {call.cu_seqlens.at<Index>(sequence), call.cu_seqlens.at<Index>(sequence + 1)};
-    }
-    const Index size = whole.end - whole.begin;
-    return Range{whole.begin + size * segment / segments,
-                 whole.begin + size * (segment + 1) / segments};
-  };
-  return {sequence,
-          call.cu_seqlens ? 0 : sequence,
-          unit % call.key_heads(),
-          cut(call.q.size[1]),
-          cut(call.k.size[1]),
-          chunk};
-}
-
-Index Streams::bundle() const {
-  // Packed sequences differ in length, so each of them must spread evenly by itself.
-  const Index equal_streams = call.cu_seqlens ? call.key_heads() : count();
-  const double state_bytes = 4.0 * call.width() * call.value_width();
-  for (Index heads = std::min(call.key_heads(), kMostHeads); segments == 1 && heads > 1; --heads) {
-    if (call.key_heads() % heads || heads * state_bytes > kMostStateBytes) continue;
-    if (ceil_div(equal_streams / heads, threads) * heads == ceil_div(equal_streams, threads)) {
-      return heads;
-    }
-  }
-  return 1;
-}
 
 void State::copy(const State& other) {
   memory.copy(other.memory);
@@ -131,30 +64,26 @@ void Summary::apply_to(State& state, const ScanCall& call) const {
   }
 }
 
-void Features::read(Feature feature, const Rows& source, Index start, Index count,
-                    const bool* real) {
+void Features::read(Feature feature, const Rows& source, Index start, Index count) {
   const Index width = source.width;
   const Matrix rows = *this;
-  if (feature == Feature::kElu) {
-    const Matrix x = source.view(start, count, rows);
-    fill(rows, count, width, [=](Index t, Index e) FT_INLINE_LAMBDA {
-      const Vec entries = load(x[t] + e);
-      return entries > 0 ? entries + 1 : exp(entries);
-    });
-    for (Index t = 0; width % kLanes && t < count; ++t) {
-      float* tail = rows[t] + width / kLanes * kLanes;
-      store(tail, lane_numbers() < int32_t(width % kLanes) ? load(tail) : Vec{});
-    }
-  } else {
-    source.read(start, count, rows);
-  }
-  clear_padding(rows, count, width, real);
-  for (Index t = 0; feature == Feature::kUnit && t < count; ++t) {
-    inverse_norms[t] = 1 / std::sqrt(sum(products(rows[t], rows[t], width)) + kNormEpsilon);
-  }
+  if (feature == Feature::kIdentity) return source.read(start, count, rows);
+  const Matrix x = source.view(start, count, rows);
   if (feature == Feature::kUnit) {
-    fill(rows, count, width,
-         [=, factors = inverse_norms](Index t, Index e) { return load(rows[t] + e) * factors[t]; });
+    for (Index t = 0; t < count; ++t) {
+      inverse_norms[t] = 1 / std::sqrt(sum(products(x[t], x[t], width)) + kNormEpsilon);
+    }
+    return fill(rows, count, width, [x, factors = inverse_norms](Index t, Index e) {
+      return load(x[t] + e) * factors[t];
+    });
+  }
+  fill(rows, count, width, [x](Index t, Index e) FT_INLINE_LAMBDA {
+    const Vec entries = load(x[t] + e);
+    return entries > 0 ? entries + 1 : exp(entries);
+  });
+  for (Index t = 0; width % kLanes && t < count; ++t) {  // The padding's zeros became ones.
+    float* tail = rows[t] + width / kLanes * kLanes;
+    store(tail, lane_numbers() < int32_t(width % kLanes) ? load(tail) : Vec{});
   }
 }
 
@@ -246,15 +175,18 @@ Chunk::Chunk(const ScanCall& call)
 
 void Chunk::read(const Stream& stream, Index from, const State& state, Matrix scratch) {
   start = from, count = std::min(stream.chunk, stream.keys.end - from);
-  std::fill_n(real, kChunk, any_real = true);
-  if (call.key_mask) {
-    for (Index t = 0; t < count; ++t) real[t] = call.key_mask.allows(stream.n, start + t);
-    any_real = std::find(real, real + count, true) < real + count;
+  Index used = 0;  // Padding after the last real token is not even read.
+  for (Index t = 0; t < count; ++t) {
+    if ((real[t] = call.key_mask.allows(stream.n, start + t))) used = t + 1;
   }
-  const bool* mask = call.key_mask ? real : nullptr;
-  keys.read(call.feature, Rows::of_head(call.k, stream.n, stream.g), start, count, mask);
-  Rows::of_head(call.v, stream.n, stream.g).read(start, count, values);
-  clear_padding(values, count, call.value_width(), mask);
+  any_real = used > 0;
+  keys.read(call.feature, Rows::of_head(call.k, stream.n, stream.g), start, used);
+  Rows::of_head(call.v, stream.n, stream.g).read(start, used, values);
+  for (Index t = 0; call.key_mask && t < count; ++t) {
+    if (real[t]) continue;
+    std::fill_n(keys[t], whole_vectors(call.width()), 0.f);
+    std::fill_n(values[t], whole_vectors(call.value_width()), 0.f);
+  }
   if (decay) decay.read(stream, start, count, real);
   if (!call.beta) return;
   for (Index t = 0; t < count; ++t) {
@@ -309,7 +241,7 @@ void Chunk::affinities(Matrix queries, Matrix target) const {
     Vec dots[kChunk / kLanes][kLanes];
     Vec* dot = dots[0];
     std::fill_n(dot, whole_vectors(i + 1), Vec{});
-    const auto channels = [&](Index e, auto vectors) {
+    each_strip(width, [&](Index e, auto vectors) {
       constexpr int kVectors = decltype(vectors)::value;
       Vec query[kVectors];
       FT_UNROLL for (int v = 0; v < kVectors; ++v) query[v] = load(queries[i] + e + v * kLanes);
@@ -322,10 +254,7 @@ void Chunk::affinities(Matrix queries, Matrix target) const {
         }
         dot[j] = total;
       }
-    };
-    Index e = 0;
-    for (; e + 3 * kLanes < width; e += 4 * kLanes) channels(e, std::integral_constant<int, 4>());
-    for (; e < width; e += kLanes) channels(e, std::integral_constant<int, 1>());
+    });
     for (Index j = 0; j < count; j += kLanes) {
       store(target[i] + j, j <= i ? sum_each(dots[j / kLanes]) : Vec{});
     }
@@ -338,18 +267,20 @@ void Chunk::write_to(State& state, Matrix scratch) const {
   matmul(state.memory, decay.onto(), transposed(decayed), values,
          {call.width(), call.value_width(), count});
   if (call.beta) return;
-  const float one = 1;
-  matmul(state.key_sum, decay ? Onto{Onto::kScaleColumns, decay.across.data} : kAdd, {&one, 0, 0},
-         decayed, {1, call.width(), count});
+  const Onto onto = decay ? Onto{Onto::kScaleColumns, decay.across.data} : kAdd;
+  matmul(state.key_sum, onto, ones(), decayed, {1, call.width(), count});
 }
 
-void absorb(const Stream& first, Index heads, Chunk& chunk, State* states, Matrix scratch) {
+void absorb(const Stream& stream, Chunk& chunk, State& state, Matrix scratch, float* decay) {
   const ScanCall& call = chunk.call;
-  each_chunk(call, first, heads, first.keys, {&call.k, &call.v, &call.log_decay}, {},
-             [&](const Stream& stream, Index i, Index start, Index) {
-               chunk.read(stream, start, states[i], scratch);
-               chunk.write_to(states[i], scratch);
-             });
+  for (Index start = stream.keys.begin; start < stream.keys.end; start += stream.chunk) {
+    announce(call, stream, start + stream.chunk, {&call.k, &call.v, &call.log_decay});
+    chunk.read(stream, start, state, scratch);
+    chunk.write_to(state, scratch);
+    for (Index e = 0; decay && chunk.decay && e < call.width(); ++e) {
+      decay[e] *= chunk.decay.across.data[e];
+    }
+  }
 }
 
 std::vector<Summary> summarize(const Streams& streams) {
@@ -359,31 +290,20 @@ std::vector<Summary> summarize(const Streams& streams) {
   for (Index task = 0; task < streams.count(); ++task) summaries.emplace_back(call);
   run_tasks(streams.count(), streams.threads, [&] {
     return [&, chunk = Chunk(call), scratch = Buffer(kChunk, call.width())](Index task) mutable {
-      const Stream segment = streams[task];
-      Summary& summary = summaries[task];
-      each_chunk(call, segment, 1, segment.keys, {&call.k, &call.v, &call.log_decay}, {},
-                 [&](const Stream& stream, Index, Index start, Index) {
-                   chunk.read(stream, start, summary, scratch);
-                   chunk.write_to(summary, scratch);
-                   for (Index e = 0; chunk.decay && e < call.width(); ++e) {
-                     summary.decay.data[e] *= chunk.decay.across.data[e];
-                   }
-                 });
+      absorb(streams[task], chunk, summaries[task], scratch, summaries[task].decay.data);
     };
   });
   return summaries;
 }
 
-void initial_states(const Streams& streams, const std::vector<Summary>& summaries, Index task,
-                    Index heads, Chunk& chunk, State* states, Matrix scratch) {
+Range initial_state(const Streams& streams, const std::vector<Summary>& summaries, Index task,
+                    State& state) {
   const ScanCall& call = streams.call;
   const Stream stream = streams[task];
-  for (Index i = 0; i < heads; ++i) states[i].read(call.memory, call.key_sum, stream.neighbor(i));
-  if (streams.segments > 1) {  // Segments come one to a bundle.
-    const Index first = task - task % streams.segments;
-    const Index end = call.causal ? task : first + streams.segments;
-    for (Index other = first; other < end; ++other) summaries[other].apply_to(*states, call);
-  } else if (!call.causal) {
-    absorb(stream, heads, chunk, states, scratch);
-  }
+  state.read(call.memory, call.key_sum, stream);
+  if (streams.segments == 1) return call.causal ? Range{} : stream.keys;
+  const Index first = task - task % streams.segments;
+  const Index end = call.causal ? task : first + streams.segments;
+  for (Index other = first; other < end; ++other) summaries[other].apply_to(state, call);
+  return {};
 }

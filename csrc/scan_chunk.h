@@ -6,77 +6,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "tensor.h"
-
-constexpr Index kChunk = kLanes == 16 ? 32 : 16;
-
-enum class Feature : int64_t { kIdentity, kElu, kUnit };
-
-// See `Scan` in backends/calls.py. Here beta is float32, as is a log_decay of one channel.
-struct ScanCall {
-  Tensor q, k, v, log_decay, beta, memory, key_sum, key_mask, cu_seqlens;
-  Feature feature;
-  Index causal, normalize;
-  double scale, eps;
-  Index threads;
-
-  Index width() const { return q.size[3]; }
-  Index value_width() const { return v.size[3]; }
-  Index key_heads() const { return k.size[2]; }
-  Index group() const { return q.size[2] / k.size[2]; }
-  Index sequences() const { return cu_seqlens ? cu_seqlens.size[0] - 1 : q.size[0]; }
-  bool gated() const { return log_decay.size[3] > 1; }  // Whether the decay differs by channel.
-};
-
-struct ScanForward : ScanCall {
-  Tensor output, final_memory, final_key_sum, denominators;
-};
-void scan(const ScanForward& call);
-
-struct Range {
-  Index begin, end;
-};
-
-// One sequence and key head, or one of the segments that threads cut it into.
-struct Stream {
-  Index sequence, n, g;
-  Range queries, keys;
-  Index chunk;  // Tokens that are taken at a time.
-
-  Stream neighbor(Index offset) const { return {sequence, n, g + offset, queries, keys, chunk}; }
-};
-
-// Lists a stream's rows of these tensors, for the chunk at `start`, as upcoming.
-void announce(const ScanCall& call, const Stream& stream, Index start, Tensors by_key,
-              Tensors by_query = {});
-
-// Cuts the call into streams. Long sequences are segmented only if threads would otherwise idle.
-struct Streams {
-  const ScanCall& call;
-  Index chunk, threads, segments = 1;
-
-  Streams(const ScanCall& call, Index chunk);
-  Index count() const { return call.sequences() * call.key_heads() * segments; }
-  Stream operator[](Index task) const;
-  // How many neighboring heads a thread can take together, without leaving another thread idle.
-  Index bundle() const;
-};
-
-// Calls visit(stream, its place in the bundle, start, count) on each chunk of a range, for `heads`
-// streams from `first` on. The heads take turns, as their rows lie side by side: memory delivers
-// those much faster than one head's rows, which have gaps between them.
-template <class Visit>
-FT_INLINE void each_chunk(const ScanCall& call, const Stream& first, Index heads, Range range,
-                          Tensors by_key, Tensors by_query, Visit visit) {
-  for (Index start = range.begin; start < range.end; start += first.chunk) {
-    for (Index i = 0; i < heads; ++i) {
-      const bool last = i + 1 == heads;
-      announce(call, first.neighbor(last ? 0 : i + 1), last ? start + first.chunk : start, by_key,
-               by_query);
-      visit(first.neighbor(i), i, start, std::min(first.chunk, range.end - start));
-    }
-  }
-}
+#include "scan_streams.h"
 
 // The memory S and the key sum z, or their gradients.
 struct State {
@@ -104,9 +34,9 @@ struct Features : Buffer {
   float inverse_norms[kChunk];
 
   explicit Features(const ScanCall& call) : Buffer(kChunk, call.width()) {}
-  // Rows that are not `real` become zero, unread. Null means all.
-  void read(Feature feature, const Rows& source, Index start, Index count, const bool* real);
+  void read(Feature feature, const Rows& source, Index start, Index count);
   // Takes the gradient of the features back to the input, in place, and writes it.
+  // Rows that are not `real` get zeros. Null means that all are.
   void write_gradient(Feature feature, Matrix gradient, const Rows& target, Index start,
                       Index count, const bool* real) const;
 };
@@ -158,12 +88,14 @@ struct Chunk {
   void correct_values(const State& state, Matrix scratch);
 };
 
-// Runs each of a bundle's states over its stream's keys.
-void absorb(const Stream& first, Index heads, Chunk& chunk, State* states, Matrix scratch);
+// Runs the state over a stream's keys. If given, `decay` is multiplied by the decay of them all.
+void absorb(const Stream& stream, Chunk& chunk, State& state, Matrix scratch,
+            float* decay = nullptr);
 
 // Each segment's summary, if the streams are segmented.
 std::vector<Summary> summarize(const Streams& streams);
 
-// The states that a bundle's first queries read from: after all keys, if the call is not causal.
-void initial_states(const Streams& streams, const std::vector<Summary>& summaries, Index task,
-                    Index heads, Chunk& chunk, State* states, Matrix scratch);
+// The state that a stream starts from. Returns the keys that it must yet absorb before the first
+// query reads it: all of them, if the call is neither causal nor summarized.
+Range initial_state(const Streams& streams, const std::vector<Summary>& summaries, Index task,
+                    State& state);

@@ -1,37 +1,57 @@
 // Linear attention and the delta rule, one chunk after another.
+#include <iterator>
+#include <memory>
+
 #include "runtime.h"
 #include "scan_chunk.h"
 
 namespace {
 
+// A causal query also meets each key of its chunk. The backward pass prefers longer chunks all the
+// same, as it keeps a state for each.
+constexpr Index kCausalChunk = 16;
+constexpr Index kWorthHandingOver = 128;  // Tokens.
+
+// Neighboring streams that one thread takes in turns, and how far they have come.
+struct Bundle {
+  Stream first;
+  Range unabsorbed, unanswered;  // Keys that all queries will see; queries.
+  bool ends_sequence;
+  std::vector<State> states;  // One per head.
+
+  Index heads() const { return states.size(); }
+  Bundle split_off_half() {
+    const Index kept = heads() / 2;
+    Bundle half{first.neighbor(kept), unabsorbed, unanswered, ends_sequence, {}};
+    std::move(states.begin() + kept, states.end(), std::back_inserter(half.states));
+    states.erase(states.begin() + kept, states.end());
+    return half;
+  }
+};
+
 class Scan {
   const ScanForward& call_;
-  const Streams& streams_;
-  const std::vector<Summary>& summaries_;
+  Team& team_;
   Chunk chunk_;
-  std::vector<State> states_;  // Of the bundle's heads.
   Features queries_;
-  Buffer scratch_, affinities_, numerators_, finished_;
+  Buffer scratch_, affinities_, numerators_;
 
   // factors[t] = scale / denominator_t.
   void normalize(const Stream& stream, const State& state, Index h, Index start, Index count,
                  Matrix decayed, float* factors) {
     const float scale = call_.scale, eps = call_.eps;
     const Index width = call_.width(), own_keys = call_.causal ? count : 0;
-    const Matrix affinities = affinities_;
     const Rows saved = Rows::of_head(call_.denominators, stream.n, h);
     for (Index first = 0; first < count; first += kLanes) {
       const Index rows = std::min<Index>(kLanes, count - first);
-      Vec terms[kLanes];
-      FT_UNROLL for (int i = 0; i < kLanes; ++i) terms[i] = Vec{};
-      for (Index e = 0; e < width; e += kLanes) {
-        const Vec key_sum = load(state.key_sum.data + e);
-        FT_UNROLL for (int i = 0; i < kLanes; ++i) terms[i] +=
-            load(decayed[first + i] + e) * key_sum;
-      }
-      for (Index j = 0; j < own_keys; j += kLanes) {
-        FT_UNROLL for (int i = 0; i < kLanes; ++i) terms[i] += load(affinities[first + i] + j);
-      }
+      Vec terms[kLanes];  // Those beyond `rows` hold anything, and stay in their own lanes.
+      FT_UNROLL for (Vec& term : terms) term = Vec{};
+      const auto add = [&](Matrix entries, Vec weights) FT_INLINE_LAMBDA {
+        FT_UNROLL for (int i = 0; i < kLanes; ++i) terms[i] += load(entries[i]) * weights;
+      };
+      for (Index e = 0; e < width; e += kLanes)
+        add(decayed.from(first, e), load(state.key_sum.data + e));
+      for (Index j = 0; j < own_keys; j += kLanes) add(affinities_.from(first, j), splat(1));
       const Vec denominators = sum_each(terms) * scale + eps;
       store(factors + first, scale / (denominators == 0 ? splat(1) : denominators));
       for (Index i = 0; i < rows; ++i) {
@@ -42,60 +62,79 @@ class Scan {
 
   void answer(const Stream& stream, const State& state, Index h, Index start, Index count) {
     const Index value_width = call_.value_width();
-    queries_.read(call_.feature, Rows::of_head(call_.q, stream.n, h), start, count, nullptr);
+    queries_.read(call_.feature, Rows::of_head(call_.q, stream.n, h), start, count);
     const Matrix decayed = chunk_.decay.scaled(queries_, chunk_.decay.from_start, count, scratch_);
     if (call_.causal) {
       chunk_.affinities(queries_, affinities_);
       matmul(numerators_, kOverwrite, plain(affinities_, Left::kLower), chunk_.values,
              {count, value_width, count});
+    } else {
+      numerators_.clear(count);
     }
     float factors[kChunk];
-    std::fill_n(factors, count, float(call_.scale));
+    std::fill_n(factors, kChunk, float(call_.scale));
     if (call_.normalize) normalize(stream, state, h, start, count, decayed, factors);
+    // Straight into the output if it can be, where the next tile's arithmetic hides the stores.
     const Rows output = Rows::of_head(call_.output, stream.n, h);
     const bool direct = output.is_whole_vectors();
-    const Matrix target = direct ? output.in_place(start) : finished_;
-    matmul(target, {Onto::kFinish, factors, numerators_}, plain(decayed), state.memory,
-           {count, value_width, call_.width()});
-    for (Index t = 0; !direct && t < count; ++t) output.write(start + t, finished_[t]);
+    matmul(direct ? output.in_place(start) : numerators_, {Onto::kScaledSum, factors, numerators_},
+           plain(decayed), state.memory, {count, value_width, call_.width()});
+    for (Index t = 0; !direct && t < count; ++t) output.write(start + t, numerators_[t]);
+  }
+
+  void offer_half(Bundle& bundle) {
+    const Index tokens = bundle.unabsorbed.size() + bundle.unanswered.size();
+    if (bundle.heads() < 2 || tokens < kWorthHandingOver) return;
+    team_.offer([&] {
+      const auto half = std::make_shared<Bundle>(bundle.split_off_half());
+      return [half, &call = call_, &team = team_] { Scan(call, team).finish(*half); };
+    });
+  }
+
+  void absorb_chunk(Bundle& bundle, Index start) {
+    in_turns(call_, bundle.first, bundle.heads(), start, {&call_.k, &call_.v}, {},
+             [&](const Stream& stream, Index i) {
+               chunk_.read(stream, start, bundle.states[i], scratch_);
+               chunk_.write_to(bundle.states[i], scratch_);
+             });
+  }
+
+  void answer_chunk(Bundle& bundle, Index start) {
+    const Index rest = bundle.unanswered.end - start, count = std::min(bundle.first.chunk, rest);
+    const bool state_is_needed = count < rest || (call_.final_memory && bundle.ends_sequence);
+    const Tensors by_key = {&call_.k, &call_.v, &call_.log_decay};
+    in_turns(call_, bundle.first, bundle.heads(), start, call_.causal ? by_key : Tensors{},
+             {&call_.q, &call_.output}, [&](const Stream& stream, Index i) {
+               State& state = bundle.states[i];
+               if (call_.causal) chunk_.read(stream, start, state, scratch_);
+               for (Index member = 0; member < call_.group(); ++member) {
+                 answer(stream, state, stream.g * call_.group() + member, start, count);
+               }
+               if (call_.causal && state_is_needed) chunk_.write_to(state, scratch_);
+             });
   }
 
  public:
-  Scan(const ScanForward& call, const Streams& streams, const std::vector<Summary>& summaries)
+  Scan(const ScanForward& call, Team& team)
       : call_(call),
-        streams_(streams),
-        summaries_(summaries),
+        team_(team),
         chunk_(call),
         queries_(call),
         scratch_(kChunk, call.width()),
         affinities_(kChunk, kChunk),
-        numerators_(kChunk, call.value_width()),
-        finished_(kChunk, call.value_width()) {
-    numerators_.clear();
-    for (Index i = streams.bundle(); i > 0; --i) states_.emplace_back(call);
-  }
+        numerators_(kChunk, call.value_width()) {}
 
-  void operator()(Index bundle) {
-    const Index heads = states_.size(), task = bundle * heads;
-    const Stream first = streams_[task];
-    const bool hands_on = call_.final_memory && (task + 1) % streams_.segments == 0;
-    initial_states(streams_, summaries_, task, heads, chunk_, states_.data(), scratch_);
-    const Tensors by_key = {&call_.k, &call_.v, &call_.log_decay};
-    each_chunk(call_, first, heads, first.queries, call_.causal ? by_key : Tensors{},
-               {&call_.q, &call_.output},
-               [&](const Stream& stream, Index i, Index start, Index count) {
-                 if (call_.causal) {
-                   chunk_.read(stream, start, states_[i], scratch_);
-                 }
-                 for (Index member = 0; member < call_.group(); ++member) {
-                   answer(stream, states_[i], stream.g * call_.group() + member, start, count);
-                 }
-                 if (call_.causal && (hands_on || start + count < stream.queries.end)) {
-                   chunk_.write_to(states_[i], scratch_);
-                 }
-               });
-    for (Index i = 0; hands_on && i < heads; ++i) {
-      states_[i].write(call_.final_memory, call_.final_key_sum, first.neighbor(i));
+  void finish(Bundle& bundle) {
+    const auto walk = [&](Range& rest, auto step) {
+      for (; rest.size() > 0; rest.begin = std::min(rest.begin + bundle.first.chunk, rest.end)) {
+        offer_half(bundle);
+        (this->*step)(bundle, rest.begin);
+      }
+    };
+    walk(bundle.unabsorbed, &Scan::absorb_chunk);
+    walk(bundle.unanswered, &Scan::answer_chunk);
+    for (Index i = 0; call_.final_memory && bundle.ends_sequence && i < bundle.heads(); ++i) {
+      bundle.states[i].write(call_.final_memory, call_.final_key_sum, bundle.first.neighbor(i));
     }
   }
 };
@@ -106,10 +145,23 @@ void scan(const ScanForward& call) {
   if (all_empty({&call.output, &call.final_memory, &call.final_key_sum, &call.denominators}))
     return;
   prepare_output(call.output);
-  const Streams streams(call, call.causal ? 16 : kChunk);
+  const Streams streams(call, call.causal ? kCausalChunk : kChunk);
   const std::vector<Summary> summaries = summarize(streams);
-  run_tasks(streams.count() / streams.bundle(), streams.threads,
-            [&] { return Scan(call, streams, summaries); });
+  const Index heads = streams.bundle();
+  Team team;
+  team.run(streams.count() / heads, streams.threads, [&] {
+    return [&, scan = Scan(call, team), bundle = Bundle{}](Index number) mutable {
+      const Index task = number * heads;
+      while (bundle.heads() < heads) bundle.states.emplace_back(call);
+      bundle.first = streams[task];
+      bundle.unanswered = bundle.first.queries;
+      bundle.ends_sequence = (task + 1) % streams.segments == 0;
+      for (Index i = 0; i < heads; ++i) {
+        bundle.unabsorbed = initial_state(streams, summaries, task + i, bundle.states[i]);
+      }
+      scan.finish(bundle);
+    };
+  });
 }
 
 FT_KERNEL(scan)

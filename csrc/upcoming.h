@@ -1,6 +1,6 @@
 // Cache lines that this thread will need soon. One head's rows lie too far apart for the processor
 // to guess them, and asking for many at once stalls it just the same. So a kernel lists them, and
-// `matmul` asks for one every step or two, which hides the wait under the arithmetic.
+// `matmul` asks for them bit by bit, which hides the wait under the arithmetic.
 #pragma once
 
 #include <algorithm>
@@ -16,10 +16,11 @@ class Upcoming {
 
  public:
   static Upcoming& mine();
-  // What was not fetched by now is too late.
+  // What was not fetched by now is too late. The new list is taken to be much like the last one,
+  // and gets the pace that would have spread that evenly over its arithmetic.
   static Upcoming& fresh() {
     Upcoming& upcoming = mine();
-    upcoming.pace_ = upcoming.end_ * kPaceUnit / (upcoming.work_ + 1);
+    upcoming.pace_ = std::min(upcoming.end_ * kPaceUnit / (upcoming.work_ + 1), kPaceUnit);
     upcoming.next_ = upcoming.end_ = upcoming.work_ = 0;
     return upcoming;
   }
@@ -28,14 +29,13 @@ class Upcoming {
   template <class Row>
   FT_INLINE void add(Index count, Index bytes, Row row) {
     typedef uintptr_t Four __attribute__((vector_size(4 * sizeof(uintptr_t))));
-    const Index lines = (bytes + kLine - 1) / kLine;
-    const Index room = kCapacity - 3 - end_;
-    if (lines <= 0 || count <= 0) return;
-    if (lines > room / count) count = room / lines;
+    const Index lines = (bytes + kLine - 1) / kLine, room = kCapacity - 3 - end_;
+    if (count <= 0 || lines > room) return;
+    if (count * lines > room) count = room / lines;
     uintptr_t* list = lines_ + end_;
     end_ += count * lines;
     // Four lines at a time. The last four go first, as they may spill into the next row's place.
-    for (Index line = (lines - 1) & -4; count && line >= 0; line -= 4) {
+    for (Index line = (lines - 1) & -4; line >= 0; line -= 4) {
       const Four offsets = (Four{0, 1, 2, 3} + line) * kLine;
       for (Index i = 0; i < count; ++i) {
         const Four addresses = offsets + reinterpret_cast<uintptr_t>(row(i));
@@ -48,8 +48,7 @@ class Upcoming {
     const uintptr_t* addresses;
     Index count;
   };
-  // The lines for a tile of so many steps. One per step is more than memory delivers, so the pace
-  // halves if the list will still be done in time. The last list tells how much time there is.
+  // The lines for a tile that does `work` multiply-adds in so many steps: one per step at most.
   FT_INLINE Lines take(Index steps, Index work) {
     const Index share = work * pace_ / kPaceUnit + 1;
     const Lines lines{lines_ + next_, std::min({share, steps, end_ - next_})};

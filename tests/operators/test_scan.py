@@ -62,6 +62,16 @@ def test_one_long_head_on_several_threads(rule, threads):
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("packed", [False, True])
+def test_heads_that_one_thread_takes_in_turns(rule, packed, threads):
+    threads(1)
+    batch = 1 if packed else 2
+    options = {"cu_seqlens": torch.tensor([0, 17, 17, 50])} if packed else {}
+    key_mask = torch.rand(batch, 50) < 0.8
+    check(rule, (batch, 50, 50, 20, 10, 16, 16), key_mask=key_mask, stateful=True, **options)
+
+
+@pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_low_precision(rule, dtype):
     check(rule, (1, 40, 40, 2, 2, 25, 16), dtype, stateful=True)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from trust.examples import OPERATORS, example
 
 from fast_transformers import use_backend
+from fast_transformers.functional import delta_attention, linear_attention
 from fast_transformers.functional._selection import hamming_kmeans, hash_bits, top_keys
 
 assert_same_bits = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -29,6 +30,24 @@ def test_repeats_for_a_seed_and_thread_count(operator, kernels, threads):
     first = run()
     for _ in range(2):
         assert_same_bits(run(), first)
+
+
+@pytest.mark.parametrize("rule", ["global", "causal", "delta"])
+def test_heads_handed_to_an_idle_thread_give_the_same_bits(rule, threads):
+    """Four heads make two tasks of two, so the third thread idles until it is given one."""
+    q, k, v = torch.randn(3, 1, 3000, 4, 32).unbind()
+    attend = partial(linear_attention, causal=rule == "causal")
+    if rule == "delta":
+        attend = partial(delta_attention, beta=torch.rand(1, 3000, 4), normalize_qk=True)
+
+    def run(count):
+        threads(count)
+        with use_backend("native"):
+            return attend(q, k, v, return_state=True)
+
+    alone = run(1)
+    for _ in range(5):
+        assert_same_bits(run(3), alone)
 
 
 def test_selections_repeat_at_any_thread_count(kernels, threads):
