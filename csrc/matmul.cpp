@@ -8,15 +8,6 @@ namespace {
 
 constexpr int kWidestTile = kRegisters / 8;  // In vectors.
 
-struct Product {
-  Matrix c;
-  Onto onto;
-  Left a;
-  Matrix b;
-  Extent extent;
-  Upcoming& upcoming;
-};
-
 template <bool Paired>
 FT_INLINE Vec multiply_add(Vec sum, const float* left, Vec right) {
 #if defined(FT_PAIR_DOTS)
@@ -26,7 +17,7 @@ FT_INLINE Vec multiply_add(Vec sum, const float* left, Vec right) {
 }
 
 template <bool Paired, int Rows, int Vectors>
-FT_INLINE void tile(const Product& p, Index row, Index column) {
+FT_INLINE void tile(const Product& p, Index row, Index column, Upcoming& upcoming) {
   Vec sums[Rows][Vectors] = {};
   const Index begin = p.a.shape == Left::kUpper ? row : 0;
   const Index end =
@@ -45,18 +36,21 @@ FT_INLINE void tile(const Product& p, Index row, Index column) {
     a += depth_stride, b += b_stride;
   };
   const Index steps = std::max<Index>(end - begin, 0);
-  const Upcoming::Lines lines = p.upcoming.take(steps, steps * Rows * Vectors);
+  const Upcoming::Lines lines = upcoming.take(steps, steps * Rows * Vectors);
   for (Index i = 0; i < lines.count; ++i) prefetch(lines.addresses[i]), step();
   for (Index i = lines.count; i < steps; ++i) step();
 
   // Sets each vector of the tile to combine(its sum, what was there, row, column).
-  const auto land = [&, c = p.c.from(row, column)](auto combine) FT_INLINE_LAMBDA {
+  const auto land = [&, c = p.c.from(row, column)](auto combine,
+                                                   bool streamed = false) FT_INLINE_LAMBDA {
     float* target = c.data;
     FT_UNROLL for (int r = 0; r < Rows; ++r, target += c.stride) {
       FT_UNROLL for (int v = 0; v < Vectors; ++v) {
         sums[r][v] = combine(sums[r][v], target + v * kLanes, r, v * kLanes);
       }
-      FT_UNROLL for (int v = 0; v < Vectors; ++v) store(target + v * kLanes, sums[r][v]);
+      FT_UNROLL for (int v = 0; v < Vectors; ++v) {
+        streamed ? stream(target + v * kLanes, sums[r][v]) : store(target + v * kLanes, sums[r][v]);
+      }
     }
   };
   const float* factors = p.onto.factors;
@@ -76,9 +70,11 @@ FT_INLINE void tile(const Product& p, Index row, Index column) {
         return load(old) * load(scale + j) + sum;
       });
     case Onto::kScaledSum:
-      return land(
-          [scale = factors + row, addend = p.onto.addend.from(row, column)](
-              Vec sum, float*, int i, int j) { return (load(addend[i] + j) + sum) * scale[i]; });
+      const auto scaled_sum = [scale = factors + row, addend = p.onto.addend.from(row, column)](
+                                  Vec sum, float*, int i, int j) {
+        return (load(addend[i] + j) + sum) * scale[i];
+      };
+      return p.onto.streamed ? land(scaled_sum, true) : land(scaled_sum);
   }
 }
 
@@ -86,13 +82,14 @@ template <bool Paired, int Vectors>
 __attribute__((noinline)) void strip(const Product& p, Index column) {
   constexpr int kTallest = Vectors * 8 + Vectors < kRegisters && Vectors <= 2 ? 8 : 6;
   const Index rows = p.extent.rows;
+  Upcoming& upcoming = Upcoming::mine();
   Index row = 0;
   // Two tiles of 4 rows beat one of 6 and one of 2, which waits on its own sums.
   for (; rows - row >= kTallest && (kTallest == 8 || rows - row != 8); row += kTallest) {
-    tile<Paired, kTallest, Vectors>(p, row, column);
+    tile<Paired, kTallest, Vectors>(p, row, column, upcoming);
   }
-  for (; rows - row >= 4; row += 4) tile<Paired, 4, Vectors>(p, row, column);
-  for (; row < rows; ++row) tile<Paired, 1, Vectors>(p, row, column);
+  for (; rows - row >= 4; row += 4) tile<Paired, 4, Vectors>(p, row, column, upcoming);
+  for (; row < rows; ++row) tile<Paired, 1, Vectors>(p, row, column, upcoming);
 }
 
 template <bool Paired, int Vectors = kWidestTile>
@@ -105,16 +102,16 @@ void strips(const Product& p, Index column, Index vectors) {
 
 }  // namespace
 
-Upcoming& Upcoming::mine() {
+// Not inline, or the compiler would look the thread's address up again for every tile.
+__attribute__((noinline)) Upcoming& Upcoming::mine() {
   static thread_local Upcoming upcoming;
   return upcoming;
 }
 
-void matmul(Matrix c, Onto onto, Left a, Matrix b, Extent extent) {
-  const Product product{c, onto, a, b, extent, Upcoming::mine()};
-  const Index vectors = ceil_div(extent.columns, kLanes);
+void multiply(const Product& product) {
+  const Index vectors = ceil_div(product.extent.columns, kLanes);
 #if defined(FT_PAIR_DOTS)
-  if (a.paired) return strips<true>(product, 0, vectors);
+  if (product.a.paired) return strips<true>(product, 0, vectors);
 #endif
   strips<false>(product, 0, vectors);
 }

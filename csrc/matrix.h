@@ -106,6 +106,7 @@ struct Onto {
   } mode;
   const float* factors = nullptr;
   Matrix addend{};
+  bool streamed = false;  // With kScaledSum: whether c is written by `stream`.
 };
 constexpr Onto kOverwrite{Onto::kOverwrite}, kAdd{Onto::kAdd};
 
@@ -113,8 +114,20 @@ struct Extent {
   Index rows, columns, depth;
 };
 
+struct Product {
+  Matrix c;
+  Onto onto;
+  Left a;
+  Matrix b;
+  Extent extent;
+};
+void multiply(const Product& product);
+
 // c (rows x columns) = a (rows x depth) b (depth x columns), on whole vectors of columns.
-void matmul(Matrix c, Onto onto, Left a, Matrix b, Extent extent);
+// Inline, because copying arguments that were only just stored waits for all earlier stores.
+FT_INLINE void matmul(Matrix c, Onto onto, Left a, Matrix b, Extent extent) {
+  multiply({c, onto, a, b, extent});
+}
 
 // target[i][j] = a[i] . b[j] for j <= i < rows. It works on blocks of up to 4 x 4, so the matrices
 // must have room for whole blocks, and entries outside the triangle may become anything.

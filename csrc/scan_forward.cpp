@@ -32,6 +32,7 @@ struct Bundle {
 class Scan {
   const ScanForward& call_;
   Team& team_;
+  const bool streamed_;
   Chunk chunk_;
   Features queries_;
   Buffer scratch_, affinities_, numerators_;
@@ -49,8 +50,9 @@ class Scan {
       const auto add = [&](Matrix entries, Vec weights) FT_INLINE_LAMBDA {
         FT_UNROLL for (int i = 0; i < kLanes; ++i) terms[i] += load(entries[i]) * weights;
       };
-      for (Index e = 0; e < width; e += kLanes)
+      for (Index e = 0; e < width; e += kLanes) {
         add(decayed.from(first, e), load(state.key_sum.data + e));
+      }
       for (Index j = 0; j < own_keys; j += kLanes) add(affinities_.from(first, j), splat(1));
       const Vec denominators = sum_each(terms) * scale + eps;
       store(factors + first, scale / (denominators == 0 ? splat(1) : denominators));
@@ -77,8 +79,9 @@ class Scan {
     // Straight into the output if it can be, where the next tile's arithmetic hides the stores.
     const Rows output = Rows::of_head(call_.output, stream.n, h);
     const bool direct = output.is_whole_vectors();
-    matmul(direct ? output.in_place(start) : numerators_, {Onto::kScaledSum, factors, numerators_},
-           plain(decayed), state.memory, {count, value_width, call_.width()});
+    matmul(direct ? output.in_place(start) : numerators_,
+           {Onto::kScaledSum, factors, numerators_, streamed_}, plain(decayed), state.memory,
+           {count, value_width, call_.width()});
     for (Index t = 0; !direct && t < count; ++t) output.write(start + t, numerators_[t]);
   }
 
@@ -102,22 +105,25 @@ class Scan {
   void answer_chunk(Bundle& bundle, Index start) {
     const Index rest = bundle.unanswered.end - start, count = std::min(bundle.first.chunk, rest);
     const bool state_is_needed = count < rest || (call_.final_memory && bundle.ends_sequence);
-    const Tensors by_key = {&call_.k, &call_.v, &call_.log_decay};
-    in_turns(call_, bundle.first, bundle.heads(), start, call_.causal ? by_key : Tensors{},
-             {&call_.q, &call_.output}, [&](const Stream& stream, Index i) {
-               State& state = bundle.states[i];
-               if (call_.causal) chunk_.read(stream, start, state, scratch_);
-               for (Index member = 0; member < call_.group(); ++member) {
-                 answer(stream, state, stream.g * call_.group() + member, start, count);
-               }
-               if (call_.causal && state_is_needed) chunk_.write_to(state, scratch_);
-             });
+    const Tensors keys = {&call_.k, &call_.v, &call_.log_decay}, none = {};
+    const Tensors queries = {&call_.q}, queries_and_output = {&call_.q, &call_.output};
+    const auto visit = [&](const Stream& stream, Index i) {
+      State& state = bundle.states[i];
+      if (call_.causal) chunk_.read(stream, start, state, scratch_);
+      for (Index member = 0; member < call_.group(); ++member) {
+        answer(stream, state, stream.g * call_.group() + member, start, count);
+      }
+      if (call_.causal && state_is_needed) chunk_.write_to(state, scratch_);
+    };
+    in_turns(call_, bundle.first, bundle.heads(), start, call_.causal ? keys : none,
+             streamed_ ? queries : queries_and_output, visit);
   }
 
  public:
   Scan(const ScanForward& call, Team& team)
       : call_(call),
         team_(team),
+        streamed_(is_worth_streaming(call.output)),
         chunk_(call),
         queries_(call),
         scratch_(kChunk, call.width()),
@@ -133,6 +139,7 @@ class Scan {
     };
     walk(bundle.unabsorbed, &Scan::absorb_chunk);
     walk(bundle.unanswered, &Scan::answer_chunk);
+    if (streamed_) finish_streaming();
     for (Index i = 0; call_.final_memory && bundle.ends_sequence && i < bundle.heads(); ++i) {
       bundle.states[i].write(call_.final_memory, call_.final_key_sum, bundle.first.neighbor(i));
     }

@@ -65,6 +65,26 @@ FT_INLINE void store_first(float* target, Vec vector, int count) {
 #endif
 }
 
+constexpr bool kCanStream = kLanes >= 8;
+
+// A store that need not read its cache line first, and leaves it in no cache. It pays only if
+// whole lines are written in one go. Other threads may miss it until `finish_streaming`.
+FT_INLINE void stream(float* aligned, Vec vector) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(aligned, vector);
+#elif defined(__AVX2__)
+  _mm256_stream_ps(aligned, vector);
+#else
+  store(aligned, vector);
+#endif
+}
+
+FT_INLINE void finish_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 // Starts to fetch a cache line. The address may lie outside any allocation.
 FT_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);

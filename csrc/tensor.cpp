@@ -115,6 +115,13 @@ void prepare_output([[maybe_unused]] const Tensor& contiguous) {
 #endif
 }
 
+bool is_worth_streaming(const Tensor& contiguous) {
+  constexpr Index kSmallest = 4 << 20, kLine = 64;
+  return kCanStream && contiguous.dtype == Dtype::kFloat32 && contiguous.bytes() >= kSmallest &&
+         contiguous.size[3] * 4 % kLine == 0 &&
+         reinterpret_cast<uintptr_t>(contiguous.data) % kLine == 0;
+}
+
 void fill_with_zeros(const Tensor& contiguous, Index threads) {
   constexpr Index kPiece = 1 << 20;
   const Index bytes = contiguous.bytes();

@@ -122,4 +122,6 @@ struct Rows {
 
 // Asks for huge pages under a large fresh output: first touches otherwise cost more than the work.
 void prepare_output(const Tensor& contiguous);
+// Whether it is too large to stay near a core, and its rows are floats in whole cache lines.
+bool is_worth_streaming(const Tensor& contiguous);
 void fill_with_zeros(const Tensor& contiguous, Index threads);

@@ -5,6 +5,7 @@ import pytest
 import torch
 from oracles import random_qkv
 
+from fast_transformers import use_backend
 from fast_transformers.functional import delta_attention, linear_attention
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -69,6 +70,17 @@ def test_heads_that_one_thread_takes_in_turns(rule, packed, threads):
     options = {"cu_seqlens": torch.tensor([0, 17, 17, 50])} if packed else {}
     key_mask = torch.rand(batch, 50) < 0.8
     check(rule, (batch, 50, 50, 20, 10, 16, 16), key_mask=key_mask, stateful=True, **options)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("value_width", [64, 72, 80])
+def test_an_output_large_enough_to_bypass_the_cache(causal, value_width):
+    """Rows of 72 floats are whole vectors of AVX2, but not whole cache lines."""
+    q, k = torch.randn(2, 1, 2050, 8, 4).unbind()
+    v = torch.randn(1, 2050, 8, value_width)
+    with use_backend("portable"):
+        expected = linear_attention(q.double(), k.double(), v.double(), causal=causal)
+    torch.testing.assert_close(linear_attention(q, k, v, causal=causal), expected.float())
 
 
 @pytest.mark.parametrize("rule", RULES)
