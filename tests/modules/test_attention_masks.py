@@ -37,6 +37,14 @@ def test_nan_in_padding_reaches_no_output(attention):
     assert zero_qk(attention, [1, 3, NAN], key_lengths=LengthMask([2], 3)) == about(2, 2, 2)
 
 
+@pytest.mark.parametrize("attention", [FullAttention(), LinearAttention(1)])
+def test_lengths_that_padded_nothing_are_read_again(attention):
+    lengths = LengthMask([3])
+    assert zero_qk(attention, [1, 3, 8], key_lengths=lengths) == about(4, 4, 4)
+    lengths.lengths[0] = 2
+    assert zero_qk(attention, [1, 3, 8], key_lengths=lengths) == about(2, 2, 2)
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_local_rows_far_from_real_keys_are_zero(dtype):
     lengths = LengthMask(torch.tensor([2], dtype=dtype), 6)

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._tracing import is_eager
+from .._tracing import is_eager, ordinary
 from ..masking import BaseMask, FullMask, LengthMask, TriangularCausalMask, _UnspecifiedMask
 
 MaskLike: TypeAlias = BaseMask | Tensor | None
@@ -39,7 +39,8 @@ def resolve_masks(
     for name, tensor in (("queries", queries), ("keys", keys)):
         if tensor.dim() != 4:
             raise ValueError(f"{name} is {tuple(tensor.shape)}, but must be (N, length, H, E).")
-    key_mask = padding_mask(key_lengths, keys, "key_lengths")
+    unpadded = _fills(key_lengths, keys)
+    key_mask = None if unpadded else padding_mask(key_lengths, keys, "key_lengths")
     if is_unspecified(attn_mask):
         return Masks(causal, key_mask, None)
     mask = as_mask(attn_mask, "attn_mask")
@@ -68,6 +69,16 @@ def resolve_masks(
         raise MaskError(f"attn_mask is {tuple(mask.shape)}, but {misfit}")
     matrix = torch.atleast_2d(mask.bool_matrix.to(queries.device))
     return Masks(False, key_mask, matrix[:, None] if matrix.dim() == 3 else matrix)
+
+
+def _fills(lengths: MaskLike, sequence: Tensor) -> bool:
+    """Whether it is cheap to see that a LengthMask pads nothing in an (N, L, ...) sequence."""
+    return (
+        isinstance(lengths, LengthMask)
+        and ordinary(lengths.lengths)
+        and lengths.shape == sequence.shape[:2]
+        and min(lengths.lengths.tolist(), default=0) >= sequence.shape[1]
+    )
 
 
 def _misfit(shape: torch.Size, batch: int, heads: int, queries: int, keys: int) -> str | None:
