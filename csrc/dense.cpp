@@ -38,7 +38,7 @@ FT_INLINE void dot_tile(Matrix target, Matrix x, const float* weight, Index widt
       rows[j] = weight + std::min<Index>(first + j, left - 1) * width;
     }
     Vec sums[Tall][kGroup] = {};
-    const auto add = [&](Index e, auto get) __attribute__((always_inline)) {
+    const auto add = [&](Index e, auto get) FT_INLINE_LAMBDA {
       FT_UNROLL for (int j = 0; j < kGroup; ++j) {
         const Vec entries = get(rows[j] + e);
         FT_UNROLL for (int i = 0; i < Tall; ++i) sums[i][j] += entries * load(x[i] + e);

@@ -21,7 +21,7 @@ class Gradients {
   std::vector<State> checkpoints_, states_;
   std::vector<Chunk> chunks_;
   Features queries_;
-  Buffer d_numerators_, d_numerators_transposed_, values_transposed_, product_transposed_;
+  Buffer d_numerators_, rows_transposed_, product_transposed_;
   float d_denominators_[kChunk];
   Buffer dq_, dk_, dk_within_, du_, square_, scratch_, output_row_;
   // d log_decay at t = the sum of `later` from t on, of `earlier` before t, and `throughout`.
@@ -34,9 +34,10 @@ class Gradients {
     }
   }
 
-  // target (count x E) = rows (given transposed) times the transpose of a state's memory.
-  void times_memory(Matrix target, Matrix rows_transposed, const State& state, Index count) {
-    matmul(product_transposed_, kOverwrite, plain(state.memory), rows_transposed,
+  // target (count x E) = rows (count x D) times the transpose of a state's memory.
+  void times_memory(Matrix target, Matrix rows, const State& state, Index count) {
+    transpose(rows_transposed_, rows, count, value_width_);
+    matmul(product_transposed_, kOverwrite, plain(state.memory), rows_transposed_,
            {width_, count, value_width_});
     transpose(target, product_transposed_, width_, count);
   }
@@ -70,8 +71,7 @@ class Gradients {
 
   // dq for the part of the output that comes from the state.
   void differentiate_reads(const State& state, const Decay& decay, Index count) {
-    transpose(d_numerators_transposed_, d_numerators_, count, value_width_);
-    times_memory(dq_, d_numerators_transposed_, state, count);
+    times_memory(dq_, d_numerators_, state, count);
     if (call_.normalize) {
       matmul(dq_, kAdd, {d_denominators_, 1, 0}, state.key_sum, {count, width_, 1});
     }
@@ -136,8 +136,7 @@ class Gradients {
     const Decay& decay = chunk.decay;
     const Matrix decayed = decay.scaled(chunk.keys, decay.to_end, count, scratch_);
     matmul(du_, kOverwrite, plain(decayed), d_state_.memory, {count, value_width_, width_});
-    transpose(values_transposed_, chunk.values, count, value_width_);
-    times_memory(dk_, values_transposed_, d_state_, count);
+    times_memory(dk_, chunk.values, d_state_, count);
     float* d_key_sum = d_state_.key_sum.data;
     each_vector(count, [&](Index t, Index e) { add_to(dk_[t] + e, load(d_key_sum + e)); });
     if (!decay) return;
@@ -298,8 +297,7 @@ class Gradients {
         d_state_(call),
         queries_(call),
         d_numerators_(kChunk, value_width_),
-        d_numerators_transposed_(whole_vectors(value_width_), kChunk),
-        values_transposed_(whole_vectors(value_width_), kChunk),
+        rows_transposed_(whole_vectors(value_width_), kChunk),
         product_transposed_(width_, kChunk),
         dq_(kChunk, width_),
         dk_(kChunk, width_),

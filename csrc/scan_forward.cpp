@@ -94,7 +94,8 @@ class Scan {
     });
   }
 
-  void absorb_chunk(Bundle& bundle, Index start) {
+  void absorb_chunk(Bundle& bundle, Range tokens) {
+    const Index start = tokens.begin;
     in_turns(call_, bundle.first, bundle.heads(), start, {&call_.k, &call_.v}, {},
              [&](const Stream& stream, Index i) {
                chunk_.read(stream, start, bundle.states[i], scratch_);
@@ -102,9 +103,10 @@ class Scan {
              });
   }
 
-  void answer_chunk(Bundle& bundle, Index start) {
-    const Index rest = bundle.unanswered.end - start, count = std::min(bundle.first.chunk, rest);
-    const bool state_is_needed = count < rest || (call_.final_memory && bundle.ends_sequence);
+  void answer_chunk(Bundle& bundle, Range tokens) {
+    const Index start = tokens.begin, count = tokens.size();
+    const bool state_is_needed =
+        bundle.unanswered.size() > 0 || (call_.final_memory && bundle.ends_sequence);
     const Tensors keys = {&call_.k, &call_.v, &call_.log_decay}, none = {};
     const Tensors queries = {&call_.q}, queries_and_output = {&call_.q, &call_.output};
     const auto visit = [&](const Stream& stream, Index i) {
@@ -131,14 +133,14 @@ class Scan {
         numerators_(kChunk, call.value_width()) {}
 
   void finish(Bundle& bundle) {
-    const auto walk = [&](Range& rest, auto step) {
-      for (; rest.size() > 0; rest.begin = std::min(rest.begin + bundle.first.chunk, rest.end)) {
-        offer_half(bundle);
-        (this->*step)(bundle, rest.begin);
-      }
-    };
-    walk(bundle.unabsorbed, &Scan::absorb_chunk);
-    walk(bundle.unanswered, &Scan::answer_chunk);
+    while (bundle.unabsorbed.size() > 0) {
+      offer_half(bundle);
+      absorb_chunk(bundle, bundle.unabsorbed.take(bundle.first.chunk));
+    }
+    while (bundle.unanswered.size() > 0) {
+      offer_half(bundle);
+      answer_chunk(bundle, bundle.unanswered.take(bundle.first.chunk));
+    }
     if (streamed_) finish_streaming();
     for (Index i = 0; call_.final_memory && bundle.ends_sequence && i < bundle.heads(); ++i) {
       bundle.states[i].write(call_.final_memory, call_.final_key_sum, bundle.first.neighbor(i));

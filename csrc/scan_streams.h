@@ -9,6 +9,12 @@ struct Range {
   Index begin, end;
 
   Index size() const { return end - begin; }
+  // Removes up to `most` positions from the front, and returns them.
+  Range take(Index most) {
+    const Range front{begin, std::min(begin + most, end)};
+    begin = front.end;
+    return front;
+  }
 };
 
 // One sequence and key head, or one of the segments that threads cut it into.

@@ -142,8 +142,7 @@ class RowAttention {
     const bool in_place = source.is_whole_vectors();
     for (Index j = 0; j < keys.count; ++j) {
       if (!in_place) source.read(keys.positions[j], converted_[j]);
-      rows_[j] =
-          in_place ? reinterpret_cast<float*>(source.address(keys.positions[j])) : converted_[j];
+      rows_[j] = in_place ? source.in_place(keys.positions[j]).data : converted_[j];
     }
     std::fill(rows_ + keys.count, rows_ + whole_vectors(keys.count), rows_[0]);
   }

@@ -97,6 +97,7 @@ struct Rows {
   Matrix in_place(Index start) const {
     return {reinterpret_cast<float*>(address(start)), row_bytes / 4};
   }
+  // Reads `count` rows from `start` on.
   void read(Index start, Index count, Matrix target) const;
   // The rows in place if they can be; else a copy, in `spare`.
   Matrix view(Index start, Index count, Matrix spare) const {

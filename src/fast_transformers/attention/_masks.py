@@ -39,6 +39,7 @@ def resolve_masks(
     for name, tensor in (("queries", queries), ("keys", keys)):
         if tensor.dim() != 4:
             raise ValueError(f"{name} is {tuple(tensor.shape)}, but must be (N, length, H, E).")
+    # Not in padding_mask: for queries, rotary takes None to mean the padding of the keys.
     unpadded = _fills(key_lengths, keys)
     key_mask = None if unpadded else padding_mask(key_lengths, keys, "key_lengths")
     if is_unspecified(attn_mask):
