@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from fast_transformers.builders import TransformerDecoderBuilder, TransformerEncoderBuilder
 from fast_transformers.distributed import sequence_parallel
 from fast_transformers.feature_maps import Favor
-from fast_transformers.masking import TriangularCausalMask
+from fast_transformers.masking import LengthMask, TriangularCausalMask
 
 SIZES = {
     "n_layers": 2,
@@ -71,6 +71,20 @@ def check_encoder(group, attention_type, lengths, causal, **options):
 )
 def test_encoder_matches_one_process(ranks, attention_type, causal, options, lengths):
     ranks.run(len(lengths), check_encoder, attention_type, lengths, causal, **options)
+
+
+def check_padded_end(group, attention_type):
+    whole, x, lengths = encoder(attention_type, rotary=True), sequences(9), torch.tensor([9, 6])
+    expected = whole(x, TriangularCausalMask(9), LengthMask(lengths))
+    x = shard(x, (5, 4), group)
+    own = LengthMask(lengths - 5 * dist.get_rank(group), x.shape[1])
+    output = sequence_parallel(whole, group)(x, TriangularCausalMask(x.shape[1]), own)
+    assert_close(output, shard(expected, (5, 4), group))
+
+
+@pytest.mark.parametrize("attention_type", CAUSAL)
+def test_lengths_that_pad_only_the_last_shard(ranks, attention_type):
+    ranks.run(2, check_padded_end, attention_type)
 
 
 def test_hybrid_stack(ranks):
