@@ -8,10 +8,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := $(INSTALL) --no-build-isolation --editable . --config-settings build-dir=build/kernels
 # A stamp file for each finished step. They live in .venv, and so vanish with it.
 DONE := .venv/done
-CPP := $(wildcard csrc/* scripts/*/*.cpp)
+CPP := $(shell find csrc scripts -name '*.cpp' -o -name '*.h')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint docs bench peers
+.PHONY: demo test test-all lint docs cross bench peers
 
 demo: $(DONE)/package
 	$(BIN)/fast-transformers demo $(ARGS)
@@ -19,6 +19,10 @@ demo: $(DONE)/package
 # Idle OpenMP threads would otherwise spin on the core that the other worker needs.
 test: $(DONE)/package $(DONE)/test
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
+
+# Also the sweeps, the tests that compile for minutes, and those that download a model.
+test-all:
+	$(MAKE) test ARGS="-m 'not gpu' $(ARGS)"
 
 # mypy reads the annotations of the optional dependencies, which come with the tests.
 lint: $(DONE)/package $(DONE)/test $(DONE)/lint
@@ -31,10 +35,26 @@ lint: $(DONE)/package $(DONE)/test $(DONE)/lint
 docs: $(DONE)/docs
 	$(BIN)/mkdocs build --strict
 
+cross: $(DONE)/build $(DONE)/cross
+	$(BIN)/python scripts/cross-compile $(ARGS)
+
 bench: $(DONE)/package
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-peers: build/peers/fast_transformers
+peers: build/peers/fast_transformers build/release/fast_transformers build/llama/llama_cpp
+	$(INSTALL) --no-deps openvino # Without its telemetry package.
+
+# llama.cpp, compiled for this machine's CPU. Its rows also need transformers, from the tests.
+build/llama/llama_cpp: | $(DONE)/package $(DONE)/test
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DGGML_METAL=OFF -DLLAVA_BUILD=OFF" \
+		$(INSTALL) --no-deps --no-build-isolation --no-binary llama-cpp-python \
+		--target build/llama llama-cpp-python==0.3.38 diskcache==5.6.4 gguf==0.19.0
+
+# An earlier release of this package, for the rows that measure a change against it.
+build/release/fast_transformers: | $(DONE)/package
+	rm -rf build/release-source && mkdir -p build/release-source
+	git archive 787a706 | tar -x -C build/release-source
+	$(INSTALL) --no-deps --no-build-isolation --target build/release build/release-source
 
 # The original, for the benchmark. It compiles for minutes, and for CUDA too if it finds nvcc.
 WITHOUT_NVCC = $$(IFS=:; for d in $$PATH; do [ -x "$$d/nvcc" ] || printf %s: "$$d"; done)
@@ -48,19 +68,24 @@ $(DONE)/venv:
 	$(INSTALL) "pip>=25.1"
 	@mkdir -p $(DONE) && touch $@
 
-$(DONE)/build $(DONE)/test $(DONE)/lint $(DONE)/docs: $(DONE)/venv pyproject.toml constraints.txt
+$(DONE)/build $(DONE)/test $(DONE)/lint $(DONE)/docs $(DONE)/cross: $(DONE)/venv pyproject.toml constraints.txt
 	$(INSTALL) --group $(@F)
 	@touch $@
 
 # If the kernels do not compile, show why, go on without them, and try again next time.
-$(DONE)/package: $(DONE)/build CMakeLists.txt csrc $(wildcard csrc/*) $(shell find src -name __init__.py)
+$(DONE)/package: $(DONE)/build CMakeLists.txt $(shell find cmake csrc) $(shell find src -name __init__.py)
 	@echo "Installing the package with torch, and compiling its kernels. This takes a few minutes."
 	@if FAST_TRANSFORMERS_REQUIRE_KERNELS=1 $(EDITABLE); then touch $@; \
-		else rm -rf build/kernels && $(EDITABLE) --config-settings wheel.cmake=false; fi
+		else rm -rf build/kernels && $(EDITABLE); fi
 
 # A CUDA build of torch brings its own Triton. Beside a CPU build, test the oldest that we support.
-$(DONE)/test: $(DONE)/triton
+$(DONE)/test: $(DONE)/triton $(DONE)/timm
 $(DONE)/triton: | $(DONE)/package
 	$(BIN)/python -m pip show --quiet triton 2>/dev/null || \
 		$(INSTALL) "triton==3.6.0; sys_platform == 'linux'"
+	@touch $@
+
+# Its models need neither torchvision nor the build of torch that torchvision would bring.
+$(DONE)/timm: | $(DONE)/package
+	$(INSTALL) --no-deps timm
 	@touch $@

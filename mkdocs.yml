@@ -18,11 +18,13 @@ nav:
       - migrating.md
   - Use:
       - masks.md
+      - language-models.md
       - generation.md
       - gated-attention.md
       - functional.md
       - events.md
       - classic.md
+      - accelerate.md
       - huggingface.md
   - Scale:
       - backends.md
@@ -33,6 +35,7 @@ nav:
   - Extend:
       - custom-attention.md
       - architecture.md
+      - kernels.md
   - API reference:
       - api/functional.md
       - api/attention.md

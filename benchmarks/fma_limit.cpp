@@ -1,5 +1,5 @@
 // Multiply-adds that wait for nothing, at the widest vectors that the compiler's target has.
-#include "../csrc/simd.h"
+#include "../csrc/core/simd.h"
 
 // Returns the floating-point operations done. `sink` keeps the compiler from dropping them.
 extern "C" double multiply_add(long rounds, float* sink) {

@@ -20,7 +20,10 @@ Timer = Callable[[], float]
 
 
 def fma_limit(threads: int) -> float:
-    """Float32 operations per second when every thread does nothing but multiply-adds."""
+    """Float32 operations per second when every thread does nothing but multiply-adds.
+
+    It is a median of runs about as long as a row's, since it divides such a median.
+    """
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("fma_limit.cpp"), f"{folder}/limit.so"
         flags = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
@@ -29,24 +32,24 @@ def fma_limit(threads: int) -> float:
     loop.restype, loop.argtypes = ctypes.c_double, [ctypes.c_long, ctypes.c_void_p]
 
     def burst(_: int) -> float:
-        return float(loop(20_000_000, ctypes.byref(ctypes.c_float(0))))
+        return float(loop(50_000_000, ctypes.byref(ctypes.c_float(0))))
 
     rates = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(7):
+        for _ in range(15):
             start = time.perf_counter()
             rates.append(sum(pool.map(burst, range(threads))) / (time.perf_counter() - start))
-    return max(rates)
+    return statistics.median(rates)
 
 
-def in_turns(timers: Sequence[Timer], rounds: int, patience: float = 60) -> list[float]:
+def in_turns(timers: Sequence[Timer], rounds: int, patience: float = 10) -> list[float]:
     """Each timer's median. Taking turns exposes all of them to the same changes in load.
 
-    No round starts after `patience` seconds.
+    After three rounds, none starts later than `patience` seconds.
     """
     deadline = time.perf_counter() + patience
     table: list[list[float]] = []
-    while len(table) < rounds and time.perf_counter() < deadline:
+    while len(table) < rounds and (len(table) < 3 or time.perf_counter() < deadline):
         table.append([timer() for timer in timers])
     return [statistics.median(column) for column in zip(*table, strict=True)]
 

@@ -2,19 +2,21 @@
 
 import argparse
 import multiprocessing
+import os
 import runpy
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from machine import fma_limit, in_turns, print_table
-from works import ORIGINAL, ROWS, Row, Side, agree
+from works import ORIGINAL, RELEASE, Row, Side, agree
 
 ROOT = Path(__file__).parent.parent
 # By path, because in the original's process our package cannot be imported.
@@ -24,6 +26,7 @@ _held: dict[str, Any] = {}
 
 def _start(threads: int, library: Path | None) -> None:
     torch.set_num_threads(threads)
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Or onnxruntime reports to its makers.
     if library:  # Ahead of the import hook of an editable install.
         sys.path.insert(0, str(library))
         sys.meta_path.insert(0, PathFinder)
@@ -45,8 +48,9 @@ class Contender:
     """One side of a row, in a fresh process, so that no side warms another's allocator."""
 
     def __init__(self, side: Side, threads: int, library: Path | None = None) -> None:
-        spawn = multiprocessing.get_context("spawn")
-        self.process = ProcessPoolExecutor(1, spawn, _start, (threads, library))
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch"])  # Its import takes longer than most rows.
+        self.process = ProcessPoolExecutor(1, context, _start, (threads, library))
         self.results = self.process.submit(_prepare, side).result()
 
     def measure(self, quantity: str) -> Any:
@@ -56,12 +60,12 @@ class Contender:
 def compare(row: Row, args: argparse.Namespace, limit: float) -> list[str]:
     """The cells of one row."""
     ours = Contender(row.ours, args.threads)
-    peers = {
-        name: Contender(side, args.threads, args.original if name == ORIGINAL else None)
-        for name, side in row.peers.items()
-        if _is_installed(name, args.original)
-    }
-    for name, peer in peers.items():
+    peers, libraries = {}, {ORIGINAL: args.original, RELEASE: args.release}
+    for name, side in row.peers.items():
+        if name not in libraries or (libraries[name] / "fast_transformers").is_dir():
+            with suppress(ModuleNotFoundError):
+                peers[name] = Contender(side, args.threads, libraries.get(name))
+    for name, peer in peers.items() if row.same_result else ():
         agree(f"{row.name} against {name}", ours.results, peer.results)
     sides = [ours, *peers.values()]
     ours_time, *times = in_turns([partial(x.measure, "seconds") for x in sides], args.rounds)
@@ -76,14 +80,13 @@ def compare(row: Row, args: argparse.Namespace, limit: float) -> list[str]:
     return [*cells, name, _milliseconds(best), _mebibytes(peak), f"{best / ours_time:.2f}×"]
 
 
-def _is_installed(peer: str, original: Path) -> bool:
-    if peer == ORIGINAL:
-        return (original / "fast_transformers").is_dir()
-    return peer != "transformers" or find_spec(peer) is not None
+def all_rows() -> list[Row]:
+    files = sorted(Path(__file__).with_name("rows").glob("*.py"))
+    return [row for file in files for row in import_module(f"rows.{file.stem}").ROWS]
 
 
 def _milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:,.{1 if seconds < 0.1 else 0}f}"
+    return f"{seconds * 1e3:,.{3 if seconds < 1e-3 else 1 if seconds < 0.1 else 0}f}"
 
 
 def _mebibytes(size: int | None) -> str:
@@ -96,12 +99,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="only the rows whose name holds one of these")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--original", type=Path, default=ROOT / "build/peers", help="where `make peers` put it"
     )
+    parser.add_argument("--release", type=Path, default=ROOT / "build/release", help="likewise")
     args = parser.parse_args()
-    rows = [row for row in ROWS if any(word in row.name for word in args.words or [""])]
+    rows = [row for row in all_rows() if any(word in row.name for word in args.words or [""])]
     if not rows or min(args.threads, args.rounds) < 1:
         parser.error("give words from the rows' names, and at least 1 thread and 1 round")
     if reason := native.unavailable():

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 from machine import in_turns, print_table
+from rows.kernels import chunked_causal_linear
 from torch import Tensor
 from torch.nn.functional import elu, scaled_dot_product_attention
-from works import agree, chunked_causal_linear, heads_first, random, stored_heads_first, work_of
+from works import agree, heads_first, random, stored_heads_first, work_of
 
 from fast_transformers.backends import native
 from fast_transformers.cli._measure import seconds

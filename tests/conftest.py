@@ -1,7 +1,27 @@
+import os
+from collections import Counter
+
 import pytest
 import torch
+from backends.native.harness import KERNELS, running_on
 
+import fast_transformers.builders  # noqa: F401 (the built-in types must outlive `registry`)
 from fast_transformers import use_backend
+from fast_transformers.attention_registry import AttentionRegistry, RecurrentAttentionRegistry
+from fast_transformers.backends.native import _dense
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Or onnxruntime reports each session to its makers.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked `sampled(n)`, every n-th case stays quick and the others join the sweep."""
+    seen = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("sampled"):
+            if seen[item.function] % mark.args[0]:
+                item.add_marker(pytest.mark.sweep)
+            seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True)
@@ -14,6 +34,33 @@ def backend(request):
     """Forces each CPU back end in turn, so that a fallback is an error."""
     with use_backend(request.param):
         yield request.param
+
+
+@pytest.fixture(params=KERNELS)
+def kernels(request):
+    """Forces the portable back end, then the native one on each instruction set of this machine."""
+    with running_on(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def use_own_products(monkeypatch):
+    """Once called, dense layers take our matrix product, whoever made the processor."""
+
+    def use():
+        monkeypatch.setattr(_dense, "_is_intel", lambda: False)
+        monkeypatch.setattr(_dense, "_has_onednn", lambda: False)
+
+    return use
+
+
+@pytest.fixture
+def registry(monkeypatch):
+    """The registry of parallel attentions, which forgets what the test registers."""
+    for known in AttentionRegistry, RecurrentAttentionRegistry:
+        for name, table in vars(known).items():
+            monkeypatch.setattr(known, name, table.copy())
+    return AttentionRegistry
 
 
 @pytest.fixture

@@ -12,7 +12,9 @@ TINY = {
     "value_dimensions": 4,
     "feed_forward_dimensions": 8,
 }
+PAPER_TYPES = ["gated-deltanet", "kda", "gla", "mamba2"]
 CAUSAL_TYPES = ["full", "local", "causal-linear", "retention", "gated-linear", "delta"]
+CAUSAL_TYPES += PAPER_TYPES
 
 
 def encoder(attention_type="full", builder=TransformerEncoderBuilder, **options):

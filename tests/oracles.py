@@ -8,6 +8,7 @@ from torch.nn.functional import elu
 # The largest error, as a share of the largest expected magnitude. A low-precision result is
 # rounded once, and a gradient is computed from rounded outputs: a few units in the last place.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+CONSTANTS = "dropped", "alibi"  # Float arguments without a gradient.
 
 
 def spans(cu_seqlens, length):
@@ -17,7 +18,7 @@ def spans(cu_seqlens, length):
 
 def softmax_attention(
     q, k, v, *, causal=False, window=None, offset=0, key_mask=None, mask=None, scale=None,
-    cu_seqlens=None, dropped=None,
+    cu_seqlens=None, softcap=None, sinks=None, alibi=None, return_lse=False, dropped=None,
 ):  # fmt: skip
     """`dropped` (N,H,L,S) multiplies the normalised weights."""
     (batch, length, heads, width), keys = q.shape, k.shape[1]
@@ -35,14 +36,24 @@ def softmax_attention(
         k, v = (torch.where(key_mask[:, :, None, None], x, 0) for x in (k, v))
     k, v = (x.repeat_interleave(heads // x.shape[2], 2) for x in (k, v))
     scores = torch.einsum("nlhe,nshe->nhls", q, k) * (width**-0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * (scores / softcap).tanh()
+    if alibi is not None:
+        i, j = (torch.arange(count, device=q.device) for count in (length, keys))
+        scores = scores - alibi[:, None, None].to(q.dtype) * (i[:, None] + offset - j).abs()
     if mask is not None and mask.dtype == torch.bool:
         allowed &= mask
     elif mask is not None:
         allowed &= mask != -torch.inf
         scores = scores + mask
-    empty = ~allowed.any(3, keepdim=True)
-    weights = scores.masked_fill(~allowed, -torch.inf).masked_fill(empty, 0).softmax(3) * ~empty
-    return torch.einsum("nhls,nshd->nlhd", weights if dropped is None else weights * dropped, v)
+    sinks = q.new_full((heads,), -torch.inf) if sinks is None else sinks
+    sinks = sinks[:, None, None].expand(batch, heads, length, 1)
+    scores = torch.cat([scores.masked_fill(~allowed, -torch.inf), sinks], 3)
+    empty = ~allowed.any(3, keepdim=True) & (sinks == -torch.inf)
+    scores = scores.masked_fill(empty, 0)
+    weights = scores.softmax(3)[..., :-1] * ~empty
+    y = torch.einsum("nhls,nshd->nlhd", weights if dropped is None else weights * dropped, v)
+    return (y, scores.logsumexp(3).masked_fill(empty[..., 0], -torch.inf).mT) if return_lse else y
 
 
 def _scan(q, k, v, beta, log_decay, key_mask, cu_seqlens, state, feature, causal):
@@ -121,7 +132,7 @@ def evaluate(function, arguments, dtype=None):
     def track(name, value):
         if name == "state" and isinstance(value, tuple):
             return tuple(track(f"state{index}", part) for index, part in enumerate(value))
-        if torch.is_tensor(value) and value.is_floating_point() and name != "dropped":
+        if torch.is_tensor(value) and value.is_floating_point() and name not in CONSTANTS:
             inputs[name] = value = value.detach().to(dtype or value.dtype).requires_grad_()
         return value
 
@@ -142,7 +153,7 @@ def assert_matches(function, oracle, floor=1.0, **arguments):
     assert got["result 0"].dtype == arguments["q"].dtype
     assert got["result 0"].is_contiguous()
     for name, want in expected.items():
-        magnitude = max(floor, want.abs().max().item() if want.numel() else 0)
+        magnitude = max(floor, want.nan_to_num(neginf=0).abs().max().item() if want.numel() else 0)
         torch.testing.assert_close(
             got[name].double(),
             want,

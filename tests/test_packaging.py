@@ -1,10 +1,16 @@
 """What an installation promises. Each check needs an interpreter that has loaded nothing yet."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import pytest
+
+from fast_transformers.backends import native
 
 LOADED = """
 import json, pathlib, sys, torch
@@ -89,3 +95,61 @@ def test_without_kernels_the_portable_back_end_runs_and_warns_once(tmp_path, lib
     for message in (warning, seen["refusal"]):
         assert cause in message
         assert cure in message
+
+
+BUILD = "from scikit_build_core.build import build_wheel; build_wheel('dist')"
+FINE, BROKEN = "int fine;", "int first = not_declared;\nint second = also_missing;"
+
+
+def build(folder, source, **environment):
+    """Builds the project with a stand-in for its kernels. Gives their folder from the wheel."""
+    pytest.importorskip("scikit_build_core")
+    root = Path(__file__).parent.parent
+    for name in "pyproject.toml", "CMakeLists.txt", "README.md", "LICENSE":
+        shutil.copy(root / name, folder)
+    shutil.copytree(root / "cmake", folder / "cmake")
+    files = {
+        "src/fast_transformers/__init__.py": "",
+        "csrc/core/cpu.cpp": "",
+        "csrc/a/b.cpp": source,
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    defaults = {"PATH": path, "FAST_TRANSFORMERS_REQUIRE_KERNELS": "0"}
+    environment = os.environ | defaults | environment
+    subprocess.run([sys.executable, "-c", BUILD], cwd=folder, env=environment, check=True)
+    (wheel,) = (folder / "dist").iterdir()
+    zipfile.ZipFile(wheel).extractall(folder / "installed")
+    return folder / "installed/fast_transformers/backends/native"
+
+
+def test_a_build_that_works_installs_the_kernels(tmp_path):
+    names = {path.name for path in build(tmp_path, FINE).iterdir()}
+    assert "kernels_baseline.so" in names
+    assert "failed_build.log" not in names
+
+
+@pytest.mark.parametrize(
+    ("source", "environment", "cause"),
+    [
+        (BROKEN, {}, r"failed to compile: \S*b\.cpp.*error: .*not_declared"),
+        (FINE, {"CXXFLAGS": "-fno-such-flag"}, "failed to compile: .*error: .*-fno-such-flag"),
+        (FINE, {"CXX": "no-such-compiler"}, r"without a working C\+\+17 compiler"),
+    ],
+    ids=["broken source", "broken compiler", "no compiler"],
+)
+def test_a_failed_build_installs_and_gives_the_first_error(
+    tmp_path, monkeypatch, source, environment, cause
+):
+    monkeypatch.setattr(native, "__path__", [str(build(tmp_path, source, **environment))])
+    with pytest.raises(native._library.Unavailable, match=cause) as caught:
+        native._library.supported_builds()
+    assert "also_missing" not in str(caught.value)
+
+
+def test_a_failed_build_stops_if_kernels_are_required(tmp_path, capfd):
+    with pytest.raises(subprocess.CalledProcessError):
+        build(tmp_path, BROKEN, FAST_TRANSFORMERS_REQUIRE_KERNELS="1")
+    assert "not_declared" in capfd.readouterr().out

@@ -7,6 +7,7 @@ first appears, its signature and members. To change the interface, change that f
 import ast
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -23,14 +24,18 @@ from fast_transformers.feature_maps import Favor
 PACKAGE = Path(fast_transformers.__file__).parent
 LISTING = Path(__file__).parent / "conformance" / "public_interface.txt"
 # Their one public name is exported by the package itself; the command is run, not imported.
-INTERNAL = ("backends", "cli")
+# Plainly named, so that other folders may import them, but not in the API reference.
+INTERNAL = re.compile(
+    r"\._|\.(backends|cli|functional\.\w+|attention\.(base|context|stepping)|derive|routes)\b"
+    r"|\.recurrent\.(steps|twin)$|\.huggingface\."
+)
 
 
 def public_modules():
     for file in PACKAGE.rglob("*.py"):
         parts = file.relative_to(PACKAGE.parent).with_suffix("").parts
         parts = parts[:-1] if parts[-1] == "__init__" else parts
-        if not any(part.startswith("_") or part in INTERNAL for part in parts):
+        if not INTERNAL.search(".".join(parts)):
             yield ".".join(parts)
 
 
@@ -107,19 +112,25 @@ def test_names_and_signatures_are_those_listed():
 
 
 SOFTMAX = ["softmax_temp", "attention_dropout"]
+EXACT = [*SOFTMAX, "softcap", "sinks", "alibi", "n_heads"]
+SIZES = ["model_dimensions", "n_heads", "query_dimensions", "value_dimensions", "n_kv_heads"]
+PAPERS = {
+    name: [*SIZES, "n_value_heads", "conv_size", "bias", "norm_eps"]
+    for name in ("gated-deltanet", "kda", "gla", "mamba2")
+}
 CLUSTERS = ["clusters", "iterations", "bits", "hash_bias"]
 FEATURES = ["query_dimensions", "feature_map"]
 OPTIONS = {
-    "full": SOFTMAX,
+    "full": EXACT,
     "linear": FEATURES,
     "causal-linear": FEATURES,
-    "local": ["local_context", *SOFTMAX],
+    "local": ["local_context", *EXACT],
     "exact-topk": ["topk", *SOFTMAX],
     "clustered": [*CLUSTERS, *SOFTMAX],
     "improved-clustered": [*CLUSTERS, "topk", *SOFTMAX],
     "causal-improved-clustered": [*CLUSTERS, "topk", *SOFTMAX],
     "reformer": ["chunk_size", "bits", "rounds", "masked", *SOFTMAX],
-    "conditional-full": ["length_limit", *SOFTMAX],
+    "conditional-full": ["length_limit", *EXACT],
     "aft-full": ["max_sequence_length", "aft_parameterization", "aft_legacy"],
     "aft-simple": ["aft_legacy"],
     "retention": [],
@@ -132,14 +143,14 @@ RECURRENT = ["full", "linear", "causal-linear", "local", "retention", "gated-lin
 @pytest.mark.parametrize(
     ("registry", "names"),
     [
-        (AttentionRegistry, OPTIONS),
-        (RecurrentAttentionRegistry, RECURRENT),
+        (AttentionRegistry, OPTIONS | PAPERS),
+        (RecurrentAttentionRegistry, [*RECURRENT, *PAPERS]),
         (RecurrentCrossAttentionRegistry, ["full", "linear"]),
     ],
 )
 def test_registered_types_and_their_options(registry, names):
     found = {name: set(registry[name][1]) for name in registry.keys}
-    assert found == {name: {*OPTIONS[name], "event_dispatcher"} for name in names}
+    assert found == {name: {*(OPTIONS | PAPERS)[name], "event_dispatcher"} for name in names}
 
 
 def affine(*modules):

@@ -12,13 +12,16 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 from torch import Tensor
 
-from fast_transformers.backends.native import _library
+from fast_transformers.backends.native import Program, _library
 
 BUILD = Path("build/aarch64").resolve()
 LIBRARY = BUILD / "kernels_baseline.so"
 CACHE_LINE = 64
+# A replay holds addresses of this process, which cannot travel. Only replays use the other two.
+NOT_EMULATED = {"replay", "append", "elementwise"}
 
 
 class Emulator:
@@ -27,11 +30,13 @@ class Emulator:
         self.process = subprocess.Popen(qemu, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.calls = Counter()
 
-    def run(self, kernel, *arguments):
+    def run(self, layout, given):
+        kernel, given = layout.kernel, given | {"threads": torch.get_num_threads()}
         packed, pointer_fields, memory = bytearray(), bytearray(), bytearray()
         storages = {}  # Address here: offset in the memory, and size. Views share one copy.
-        for argument in arguments:
-            fields = _library._pack(argument)
+        for name, pack in layout.packers.items():
+            argument = given[name]
+            fields = pack(argument)
             if isinstance(argument, Tensor) and argument.data_ptr():
                 storage = argument.untyped_storage()
                 address, size = storage.data_ptr(), storage.nbytes()
@@ -55,11 +60,12 @@ class Emulator:
 
 def exported_kernels():
     symbols = subprocess.check_output(["aarch64-linux-gnu-nm", "-D", LIBRARY], text=True)
-    return sorted(set(re.findall(r" T ft_(\w+)", symbols)) - {"instruction_level"})
+    return sorted(set(re.findall(r" T ft_(\w+)_fields", symbols)) - NOT_EMULATED)
 
 
 emulator = Emulator()
-_library.Build.run = lambda _build, *call: emulator.run(*call)
+_library.Build.run = lambda build, kernel, /, **given: emulator.run(build.layout(kernel), given)
+Program.is_current = lambda program: False
 _library.supported_builds = lambda: ("baseline",)
 
 

@@ -6,8 +6,8 @@ outside 0..C−1 is skipped.
 
 from torch import Tensor
 
-from .functional._groups import group_sizes, group_sums, spread
-from .functional._layout import Layout
+from .functional.groups import group_sizes, group_sums, spread
+from .functional.layout import Layout
 
 
 def _used_factors(F: Tensor, G: Tensor) -> Tensor:

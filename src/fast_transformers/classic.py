@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._options import whole_number
-from ._projection import project
-from ._shortcuts import dropout_rate
-from .attention._masks import mask_or_all, mask_or_unspecified
+from ._layers.dense import project
+from ._layers.masks import mask_or_all, mask_or_unspecified, rename_arguments
+from ._support.configured import Configured
+from ._support.mask_values import paired_axes
+from ._support.options import whole_number
+from ._support.shortcuts import dropout_rate
 from .functional import softmax_attention
-from .functional._layout import Layout
-from .functional._padding import without_padding
+from .functional.layout import Layout
+from .functional.padding import without_padding
 from .masking import BaseMask, FullMask, TriangularCausalMask
 
 __all__ = ["GlobalGate", "MultiHeadAttention", "ScaledDotProductAttention"]
@@ -30,7 +32,7 @@ def _split_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> tuple[Tensor | Non
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask is a {type(mask).__name__}, but must be a tensor (true is blocked).")
     full = q.shape[0], q.shape[1], k.shape[1]
-    sizes = zip(reversed(mask.shape), reversed(full), strict=False)
+    sizes = paired_axes(mask.shape, full)
     if mask.dim() > 3 or any(size != wanted and size != 1 for size, wanted in sizes):
         raise ValueError(
             f"mask is {tuple(mask.shape)}, which does not broadcast to (B, L, S) = {full}. "
@@ -40,7 +42,7 @@ def _split_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> tuple[Tensor | Non
     return allowed.any(1).expand(full[0], full[2]), None if allowed.shape[1] == 1 else allowed
 
 
-class ScaledDotProductAttention(nn.Module):
+class ScaledDotProductAttention(Configured):
     """attn = dropout(softmax(q·k / temperature)), and output = attn·v.
 
     Args:
@@ -104,7 +106,7 @@ class ScaledDotProductAttention(nn.Module):
         return weights.where(allowed, 0)
 
 
-class MultiHeadAttention(nn.Module):
+class MultiHeadAttention(Configured):
     """Projections, attention in `n_head` heads, then layer_norm(dropout(fc(heads)) + q).
 
     Args:
@@ -166,7 +168,11 @@ class MultiHeadAttention(nn.Module):
         attn = None
         if not self._is_textbook:
             extra = {"inputs": q} if getattr(self.attention, "needs_input", False) else {}
-            output = self.attention(*heads, *_mask_objects(mask, q, k), **extra)
+            try:
+                output = self.attention(*heads, *_mask_objects(mask, q, k), **extra)
+            except ValueError as error:
+                rename_arguments(error, attn_mask="mask", length_mask="a (B, 1, S) mask")
+                raise
         elif need_weights:
             output, attn = self._attend_head_major(heads, mask)
         else:
@@ -193,9 +199,8 @@ def _mask_objects(mask: Tensor | None, q: Tensor, k: Tensor) -> tuple[BaseMask, 
     real_queries = real if allowed is None and q is k else None
     if real is not None and allowed is not None:
         length, visible = q.shape[1], real[:, None]
-        causal = TriangularCausalMask(length, device=q.device)
-        if length == k.shape[1] and (allowed == (visible & causal.bool_matrix)).all():
-            attn_mask = causal
+        if length == k.shape[1] and (allowed == visible.expand(-1, length, -1).tril()).all():
+            attn_mask = TriangularCausalMask(length, device=q.device)
         elif (allowed == visible).all():
             real_queries = real if q is k else None
         else:
@@ -207,7 +212,7 @@ def _mask_objects(mask: Tensor | None, q: Tensor, k: Tensor) -> tuple[BaseMask, 
     )
 
 
-class GlobalGate(nn.Module):
+class GlobalGate(Configured):
     """A sentence-wide memory, carried from one layer of a network to the next (Gui et al. 2019).
 
     Args:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from .functional._layout import Layout
-from .functional._selection import hash_bits
+from .functional.layout import Layout
+from .functional.selection import hash_bits
 
 
 def compute_hashes(X: Tensor, A: Tensor, H: Tensor | None = None) -> Tensor:

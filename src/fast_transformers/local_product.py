@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .functional._layout import Layout, check_range
-from .functional._patterns import Band, dot_gradients, gather_gradients
+from ._operators.batched import one_gradient_at_a_time
+from .functional.layout import Layout, check_range
+from .functional.patterns import Band, dot_gradients, gather_gradients
 
 _BLOCKED = -1e24
 
@@ -39,6 +40,7 @@ class LocalDotProduct(torch.autograd.Function):
         return scores.masked_fill_(ctx.blocked, max(_BLOCKED, torch.finfo(scores.dtype).min))
 
     @staticmethod
+    @one_gradient_at_a_time
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         Q, K, key_lengths = ctx.saved_tensors
         padding = torch.arange(K.shape[2], device=K.device) >= key_lengths[:, None]
@@ -59,6 +61,7 @@ class LocalWeightedAverage(torch.autograd.Function):
         return band.gather(A, V)
 
     @staticmethod
+    @one_gradient_at_a_time
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         A, V = ctx.saved_tensors
         return gather_gradients(ctx.band, A, V, grad)

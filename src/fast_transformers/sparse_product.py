@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .functional._groups import group_sizes
-from .functional._layout import Layout, check_range
-from .functional._patterns import Listed, dot_gradients, gather_gradients
+from ._operators.batched import one_gradient_at_a_time
+from .functional.groups import group_sizes
+from .functional.layout import Layout, check_range
+from .functional.patterns import Listed, dot_gradients, gather_gradients
 
 
 def _pattern(sizes: Layout, topk: Tensor, groups: Tensor | None) -> Listed:
@@ -53,6 +54,7 @@ class SparseDotProduct(torch.autograd.Function):
         return _dot(ctx, Q, K, topk)
 
     @staticmethod
+    @one_gradient_at_a_time
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_dot_backward(ctx, grad), None
 
@@ -65,6 +67,7 @@ class SparseWeightedAverage(torch.autograd.Function):
         return _average(ctx, W, V, topk)
 
     @staticmethod
+    @one_gradient_at_a_time
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_average_backward(ctx, grad), None
 
@@ -85,6 +88,7 @@ class ClusteredSparseDotProduct(torch.autograd.Function):
         return _dot(ctx, Q, K, topk, groups)
 
     @staticmethod
+    @one_gradient_at_a_time
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_dot_backward(ctx, grad), None, None, None, None
 
@@ -99,6 +103,7 @@ class ClusteredSparseWeightedAverage(torch.autograd.Function):
         return _average(ctx, W, V, topk, groups)
 
     @staticmethod
+    @one_gradient_at_a_time
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_average_backward(ctx, grad), None, None, None
 

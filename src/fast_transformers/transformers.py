@@ -1,16 +1,24 @@
 """Encoders and decoders that read whole sequences. x is (N, L, d_model) throughout."""
 
+from collections.abc import Callable, Iterable
+
 from torch import Tensor, nn
 
-from ._blocks import DecoderBlock, EncoderBlock, Stack
-from .attention._masks import (
+from ._layers.blocks import DecoderBlock, EncoderBlock, Stack
+from ._layers.masks import (
     MaskError,
     MaskLike,
     is_unspecified,
     mask_or_all,
     mask_or_unspecified,
+    padding_mask,
+    rename_arguments,
+    resolve_masks,
+    with_tame_padding,
 )
-from .masking import BaseMask
+from .events import EventDispatcher
+from .functional.checks import checked_cu_seqlens
+from .masking import BaseMask, TriangularCausalMask
 
 __all__ = [
     "TransformerDecoder",
@@ -18,6 +26,11 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
 ]
+
+# What the caller of a layer wrote for the keys, the attention mask and the two length masks.
+_ENCODER_NAMES = "x", "attn_mask", "length_mask", "length_mask"
+_SELF_NAMES = "x", "x_mask", "x_length_mask", "x_length_mask"
+_CROSS_NAMES = "memory", "memory_mask", "x_length_mask", "memory_length_mask"
 
 
 class TransformerEncoderLayer(EncoderBlock):
@@ -33,33 +46,90 @@ class TransformerEncoderLayer(EncoderBlock):
         event_dispatcher: A dispatcher, or the name of one.
         norm_first: Normalise what a branch reads, instead of the sum: x ← x + branch(norm(x)).
         normalization: "layer" for LayerNorm, or "rms" for RMSNorm.
+        bias: Whether the two Linears have one. With "qkv" they do not.
+        norm_eps: 1e-5 for LayerNorm and 1e-6 for RMSNorm by default.
     """
 
     def forward(
-        self, x: Tensor, attn_mask: MaskLike = None, length_mask: MaskLike = None
+        self,
+        x: Tensor,
+        attn_mask: MaskLike = None,
+        length_mask: MaskLike = None,
+        *,
+        cu_seqlens: Tensor | None = None,
     ) -> Tensor:
-        """attn_mask (L, L) says who may see whom, and length_mask (N, L) which tokens are real."""
+        """The arguments are those of TransformerEncoder."""
         attn_mask, length_mask = _self_masks(x, attn_mask, length_mask)
+        x = with_tame_padding(x, length_mask)
         y = self._branch(self.norm1, x)
-        y = self.attention(
-            y, y, y, attn_mask=attn_mask, query_lengths=length_mask, key_lengths=length_mask
+        y = _attend(
+            self.attention, y, y, attn_mask, length_mask, length_mask, _ENCODER_NAMES, cu_seqlens
         )
         return self._feed_forward(self.norm2, self._join(self.norm1, x, y))
 
 
 class TransformerEncoder(Stack):
-    """Encoder layers in a row, then `norm_layer` if there is one."""
+    """Encoder layers in a row, then `norm_layer` if there is one.
+
+    With `skip_padding`, the layers see only the real tokens, packed, so that padding costs nothing.
+    Padded positions then give zeros, and take up no room in a window.
+    """
+
+    def __init__(
+        self,
+        layers: Iterable[nn.Module],
+        norm_layer: nn.Module | None = None,
+        event_dispatcher: str | EventDispatcher = "",
+        *,
+        skip_padding: bool = False,
+    ) -> None:
+        super().__init__(layers, norm_layer, event_dispatcher)
+        self.skip_padding = skip_padding
 
     def forward(
-        self, x: Tensor, attn_mask: MaskLike = None, length_mask: MaskLike = None
+        self,
+        x: Tensor,
+        attn_mask: MaskLike = None,
+        length_mask: MaskLike = None,
+        *,
+        cu_seqlens: Tensor | None = None,
     ) -> Tensor:
-        """attn_mask (L, L) says who may see whom, and length_mask (N, L) which tokens are real."""
+        """Encode.
+
+        Args:
+            x: (N, L, d_model).
+            attn_mask: (L, L): which tokens each token may see.
+            length_mask: (N, L): the real tokens.
+            cu_seqlens: The boundaries [0, ..., L] of sequences packed along L, with N = 1.
+        """
         attn_mask, length_mask = _self_masks(x, attn_mask, length_mask)
         _check_causality(self.layers, "attention", attn_mask, "attn_mask")
+        if self.skip_padding and cu_seqlens is None and x.shape[0]:
+            real = padding_mask(length_mask, x, "length_mask")
+            if real is not None:
+                return self._encode_real(x, attn_mask, real)
+        return self._encode(x, attn_mask, length_mask, cu_seqlens)
+
+    def _encode(
+        self, x: Tensor, attn_mask: MaskLike, length_mask: MaskLike, cu_seqlens: Tensor | None
+    ) -> Tensor:
+        attn_mask, length_mask = _self_masks(x, attn_mask, length_mask)
+        cu_seqlens = _read_once(cu_seqlens, x)
         for layer in self.layers:
-            x = layer(x, attn_mask=attn_mask, length_mask=length_mask)
+            x = layer(x, attn_mask=attn_mask, length_mask=length_mask, **_packing(cu_seqlens))
             self._report(x)
         return self._finish(x)
+
+    def _encode_real(self, x: Tensor, attn_mask: BaseMask, real: Tensor) -> Tensor:
+        causal, _, pattern = resolve_masks(x[:, :, None], x[:, :, None], attn_mask, None)
+        if pattern is not None:
+            raise MaskError("attn_mask has a pattern, but with skip_padding it can only be causal.")
+        places = real.flatten().nonzero()[:, 0]
+        tokens = x.flatten(0, 1).index_select(0, places)[None]
+        mask = TriangularCausalMask(len(places), device=x.device) if causal else None
+        y = self._encode(tokens, mask, None, nn.functional.pad(real.sum(1).cumsum(0), (1, 0)))[0]
+        padded = y.new_zeros(real.numel(), y.shape[1]).index_copy_(0, places, y)
+        return padded.view(*real.shape, y.shape[1])
 
 
 class TransformerDecoderLayer(DecoderBlock):
@@ -73,23 +143,21 @@ class TransformerDecoderLayer(DecoderBlock):
         x_length_mask: MaskLike = None,
         memory_mask: MaskLike = None,
         memory_length_mask: MaskLike = None,
+        *,
+        cu_seqlens: Tensor | None = None,
     ) -> Tensor:
         """The arguments are those of TransformerDecoder."""
         x_mask, x_length_mask = _self_masks(x, x_mask, x_length_mask, "x_mask", "x_length_mask")
         memory_mask, memory_length_mask = _memory_masks(x, memory, memory_mask, memory_length_mask)
+        x = with_tame_padding(x, x_length_mask)
         y = self._branch(self.norm1, x)
-        y = self.self_attention(
-            y, y, y, attn_mask=x_mask, query_lengths=x_length_mask, key_lengths=x_length_mask
+        y = _attend(
+            self.self_attention, y, y, x_mask, x_length_mask, x_length_mask, _SELF_NAMES, cu_seqlens
         )
         x = self._join(self.norm1, x, y)
-        y = self.cross_attention(
-            self._branch(self.norm2, x),
-            memory,
-            memory,
-            attn_mask=memory_mask,
-            query_lengths=x_length_mask,
-            key_lengths=memory_length_mask,
-        )
+        y = self._branch(self.norm2, x)
+        masks = memory_mask, x_length_mask, memory_length_mask
+        y = _attend(self.cross_attention, y, memory, *masks, _CROSS_NAMES)
         return self._feed_forward(self.norm3, self._join(self.norm2, x, y))
 
 
@@ -104,6 +172,8 @@ class TransformerDecoder(Stack):
         x_length_mask: MaskLike = None,
         memory_mask: MaskLike = None,
         memory_length_mask: MaskLike = None,
+        *,
+        cu_seqlens: Tensor | None = None,
     ) -> Tensor:
         """Decode. With softmax self attention this is causal only if `x_mask` says so.
 
@@ -114,10 +184,13 @@ class TransformerDecoder(Stack):
             x_length_mask: (N, L): the real tokens.
             memory_mask: (L, S): which of the memory each token may see.
             memory_length_mask: (N, S): the real part of the memory.
+            cu_seqlens: The boundaries of sequences packed along L, with N = 1. They all read the
+                one memory, as far as `memory_mask` lets them.
         """
         x_mask, x_length_mask = _self_masks(x, x_mask, x_length_mask, "x_mask", "x_length_mask")
         memory_mask, memory_length_mask = _memory_masks(x, memory, memory_mask, memory_length_mask)
         _check_causality(self.layers, "self_attention", x_mask, "x_mask")
+        cu_seqlens = _read_once(cu_seqlens, x)
         for layer in self.layers:
             x = layer(
                 x,
@@ -126,9 +199,54 @@ class TransformerDecoder(Stack):
                 x_length_mask=x_length_mask,
                 memory_mask=memory_mask,
                 memory_length_mask=memory_length_mask,
+                **_packing(cu_seqlens),
             )
             self._report(x)
         return self._finish(x)
+
+
+def _attend(
+    attention: Callable[..., Tensor],
+    x: Tensor,
+    memory: Tensor,
+    mask: BaseMask,
+    query_lengths: BaseMask,
+    key_lengths: BaseMask,
+    names: tuple[str, str, str, str],
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    try:
+        return attention(
+            x,
+            memory,
+            memory,
+            attn_mask=mask,
+            query_lengths=query_lengths,
+            key_lengths=key_lengths,
+            **_packing(cu_seqlens),
+        )
+    except ValueError as error:
+        rename_arguments(
+            error,
+            queries="x",
+            keys=names[0],
+            values=names[0],
+            attn_mask=names[1],
+            query_lengths=names[2],
+            key_lengths=names[3],
+            length_mask=names[3],
+        )
+        raise
+
+
+def _read_once(cu_seqlens: Tensor | None, x: Tensor) -> Tensor | None:
+    """A checked copy, whose values the layers can have without waiting for a device."""
+    return checked_cu_seqlens(cu_seqlens, x, x)
+
+
+def _packing(cu_seqlens: Tensor | None) -> dict[str, Tensor]:
+    """The keyword only where it is needed, since users' own layers may not take it."""
+    return {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
 
 
 def _self_masks(
@@ -152,7 +270,7 @@ def _memory_masks(
     if memory.dim() < 3:
         raise ValueError(f"memory is {tuple(memory.shape)}, but must be (N, S, width).")
     return (
-        mask_or_all(mask, "memory_mask", x.shape[1], memory),
+        mask_or_all(mask, "memory_mask", x.shape[1], memory, floats=True),
         mask_or_all(lengths, "memory_length_mask", x.shape[0], memory),
     )
 
@@ -161,10 +279,14 @@ def _check_causality(layers: nn.ModuleList, child: str, mask: BaseMask, name: st
     """Without a mask, the softmax layers of a hybrid stack would show the future to the rest."""
     if not is_unspecified(mask):
         return
-    inner = [getattr(getattr(layer, child, None), "inner_attention", None) for layer in layers]
-    causal = [getattr(one, "always_causal", False) for one in inner if one is not None]
+    causal = [
+        getattr(attention, "causal", False)
+        or getattr(attention.inner_attention, "always_causal", False)
+        for attention in (getattr(layer, child, None) for layer in layers)
+        if attention is not None and hasattr(attention, "inner_attention")
+    ]
     if any(causal) and not all(causal):
         raise MaskError(
             f"{name} is missing, but only some layers of this stack are causal without it. "
-            f"Pass {name}=TriangularCausalMask(L)."
+            f"Pass {name}=TriangularCausalMask(L), or build it with causal=True."
         )

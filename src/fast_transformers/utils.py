@@ -1,52 +1,26 @@
 """From a trained model to generation: recurrent twins and their states."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
 
-from . import attention as parallel
-from .recurrent import attention as recurrent
-from .recurrent.transformers import (
-    RecurrentTransformerDecoder,
-    RecurrentTransformerDecoderLayer,
-    RecurrentTransformerEncoder,
-    RecurrentTransformerEncoderLayer,
-)
-from .transformers import (
-    TransformerDecoder,
-    TransformerDecoderLayer,
-    TransformerEncoder,
-    TransformerEncoderLayer,
-)
+from ._layers.blocks import Stack
+from .masking import BaseMask, FullMask, LengthMask
+from .recurrent.attention.stepping import stepping_class
+from .recurrent.steps import PADDING, with_padding
+from .recurrent.transformers import RecurrentTransformerDecoder, RecurrentTransformerEncoder
+from .recurrent.twin import Follower, declared_twin
+from .transformers import TransformerDecoder, TransformerEncoder
 
 __all__ = ["make_mirror", "reorder_state", "to_recurrent"]
 
-_Twins = Mapping[type[nn.Module], type[nn.Module]]
-_STACKS: _Twins = {
-    TransformerEncoder: RecurrentTransformerEncoder,
-    TransformerDecoder: RecurrentTransformerDecoder,
-}
-_LAYERS: _Twins = {
-    TransformerEncoderLayer: RecurrentTransformerEncoderLayer,
-    TransformerDecoderLayer: RecurrentTransformerDecoderLayer,
-}
-_SELF: _Twins = {
-    parallel.AttentionLayer: recurrent.RecurrentAttentionLayer,
-    parallel.FullAttention: recurrent.RecurrentFullAttention,
-    parallel.LocalAttention: recurrent.RecurrentLocalAttention,
-    parallel.CausalLinearAttention: recurrent.RecurrentLinearAttention,
-    parallel.RetentionAttention: recurrent.RecurrentRetentionAttention,
-    parallel.GatedLinearAttention: recurrent.RecurrentGatedLinearAttention,
-    parallel.DeltaAttention: recurrent.RecurrentDeltaAttention,
-}
-_CROSS: _Twins = {
-    parallel.AttentionLayer: recurrent.RecurrentCrossAttentionLayer,
-    parallel.FullAttention: recurrent.RecurrentCrossFullAttention,
-    parallel.LinearAttention: recurrent.RecurrentCrossLinearAttention,
-}
-_ATTENTIONS = {"attention": _SELF, "self_attention": _SELF, "cross_attention": _CROSS}
+_ROLES = {"attention": "self", "self_attention": "self", "cross_attention": "cross"}
+
+
+class _NoTwinError(TypeError, RuntimeError):
+    """A part of a model that cannot step: from the start, or since it was changed."""
 
 
 def make_mirror(src_module: nn.Module, dst_module: nn.Module) -> None:
@@ -77,49 +51,43 @@ def to_recurrent(model: nn.Module) -> nn.Module:
     """The twin of an encoder or decoder that takes one token at a time.
 
     Its steps equal the model under a causal mask. It shares the model's parameters and buffers,
-    so it follows further training. It starts in the model's mode, and then has its own.
+    and follows its later changes, such as an adapter. It starts in the model's mode, and then has
+    its own.
     """
-    twin: Any = _alias(model)
-    _recast(twin, _STACKS, "model")
-    for index, layer in enumerate(twin.layers):
-        _recast(layer, _LAYERS, f"layers.{index}")
-        for name, twins in _ATTENTIONS.items():
-            if hasattr(layer, name):
-                path = f"layers.{index}.{name}"
-                _recast(getattr(layer, name), twins, path)
-                _recast(getattr(layer, name).inner_attention, twins, f"{path}.inner_attention")
-    return twin  # type: ignore[no-any-return]
+    follower = Follower(model, _recurrent_class)
+    vars(follower.twin)["_follower"] = follower
+    return follower.twin
 
 
-def _alias(module: nn.Module) -> nn.Module:
-    """A second tree of modules over the same tables of parameters and buffers."""
-    alias = object.__new__(type(module))
-    vars(alias).update(vars(module), _compiled_call_impl=None)
-    alias._modules = {
-        name: None if child is None else _alias(child) for name, child in module._modules.items()
-    }
-    return alias
-
-
-def _recast(module: nn.Module, twins: _Twins, path: str) -> None:
-    """Twins differ only in their methods, so one becomes the other by a change of class."""
-    if type(module) not in twins or "forward" in vars(module):
-        raise TypeError(
-            f"{path} is a {type(module).__name__}, which has no known recurrent form. These do, "
-            f"unmodified: {', '.join(known.__name__ for known in twins)}. For classes of your own, "
-            "build the recurrent model and call make_mirror."
+def _recurrent_class(module: nn.Module, path: tuple[str, ...]) -> type[nn.Module] | None:
+    """Twins differ only in their methods. None for a module that serves both forms."""
+    kind = type(module)
+    match path:
+        case ():
+            twin = declared_twin(kind) if isinstance(module, Stack) else None
+        case ("layers", _):
+            twin = declared_twin(kind)
+        case ("layers", _, name, "inner_attention") if _ROLES.get(name) == "self":
+            twin = stepping_class(kind)
+        case ("layers", _, name) | ("layers", _, name, "inner_attention") if name in _ROLES:
+            twin = declared_twin(kind, _ROLES[name])
+        case _:
+            return None
+    if twin is None or "forward" in vars(module):
+        raise _NoTwinError(
+            f"{'.'.join(path) or 'model'} is a {kind.__name__}, which has no known recurrent form. "
+            "The library's encoders and decoders do, with any self attention that can be causal "
+            "and states its rule as `attend`, and full or linear cross attention. For other "
+            "classes, build the recurrent model and call make_mirror."
         )
-    module.__class__ = twins[type(module)]
-    # Hooks were written for the other signature.
-    vars(module).update(
-        {name: empty for name, empty in vars(nn.Module()).items() if "hook" in name}
-    )
+    return twin
 
 
 def reorder_state(state: Any, indices: Tensor | Sequence[int]) -> Any:
     """The state whose sample i is sample indices[i] of `state`, as beam search needs.
 
-    Indices may repeat samples or leave them out. `state` itself is unchanged.
+    Indices may repeat samples or leave them out. `state` itself is unchanged. It may also
+    be, or hold, the memory and its length mask.
     """
     if state is None:
         return None
@@ -129,7 +97,14 @@ def reorder_state(state: Any, indices: Tensor | Sequence[int]) -> Any:
             f"indices is {tuple(rows.shape)} of {rows.dtype}, but must be 1-D integers."
         )
     if isinstance(state, Tensor):
-        return state.index_select(0, rows.to(state.device))
+        chosen = state.index_select(0, rows.to(state.device))
+        if hasattr(state, PADDING):
+            return with_padding(chosen, reorder_state(getattr(state, PADDING), rows))
+        return chosen
+    if type(state) is LengthMask:
+        return LengthMask(reorder_state(state.lengths, rows), max_len=state.shape[1])
+    if isinstance(state, BaseMask):
+        return FullMask(reorder_state(state.bool_matrix, rows))
     if not isinstance(state, (list, tuple)):
         raise TypeError(
             f"state holds a {type(state).__name__}, but must be nested lists of tensors."

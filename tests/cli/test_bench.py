@@ -40,7 +40,14 @@ def measurements(monkeypatch):
     return asked
 
 
-def test_a_real_run(command, tmp_path):
+@pytest.fixture
+def children():
+    """Lists the processes that a test has started. Other tests keep workers for the whole run."""
+    earlier = set(multiprocessing.active_children())
+    return lambda: set(multiprocessing.active_children()) - earlier
+
+
+def test_a_real_run(children, command, tmp_path):
     plot = tmp_path / "plot.png"
     shape = "--batch 64 --heads 16 --width 64 --dtype bfloat16"
     lengths = f"--lengths {2**31 - 1} 64 {2**30} 64"
@@ -57,19 +64,19 @@ def test_a_real_run(command, tmp_path):
         if sys.platform == "linux":
             assert 7 < row["peak_bytes"] / 2**20 < 64  # The output takes 8.
     assert plot.read_bytes().startswith(b"\x89PNG")
-    assert not multiprocessing.active_children()
+    assert not children()
 
 
-def test_a_measurement_of_hours_is_stopped():
+def test_a_measurement_of_hours_is_stopped(children):
     results = sweep(replace(SMALL, width=1), SDPA, [2**22, 2**23], time_limit=0.1)
     assert [r.skipped for r in results] == ["over 0.1 s"] * 2
-    assert not multiprocessing.active_children()
+    assert not children()
 
 
-def test_the_command_outlives_a_killed_worker():
+def test_the_command_outlives_a_killed_worker(children):
     results = sweep(replace(SMALL, width=1), SDPA, [8, 2**22], time_limit=600)
     assert next(results).seconds > 0
-    (worker,) = multiprocessing.active_children()
+    (worker,) = children()
     worker.kill()
     assert [r.skipped for r in results] == ["its process ended with status -9"]
 

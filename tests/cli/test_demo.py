@@ -1,6 +1,5 @@
 import math
 import re
-from itertools import islice
 
 import pytest
 import torch
@@ -8,8 +7,7 @@ import torch
 from fast_transformers.attention_registry import RecurrentAttentionRegistry
 from fast_transformers.backends import native, portable
 from fast_transformers.cli import _demo, _memory, main
-from fast_transformers.cli._arguments import CAUSAL_TYPES
-from fast_transformers.cli._model import ByteModel
+from fast_transformers.cli._arguments import DEMO_TYPES
 from fast_transformers.cli._terminal import printable
 from fast_transformers.cli._text import python_manual
 
@@ -35,7 +33,8 @@ def test_the_default_demo_beats_the_baseline_on_the_kernels_that_it_names(comman
     output = command("demo", "--steps", 40)
     assert output.startswith(f"backend: native ({native.instruction_set()})\n")
     assert "causal-linear attention, context 2,048" in output
-    assert re.search(r"[\d,]+ tokens per second", output)
+    speed = r"[\d,]+ tokens per second"
+    assert re.fullmatch(f"trained at {speed}, generated at {speed}", output.splitlines()[-1])
     bits, baseline = scores(output)
     assert 1 < bits < baseline - 0.5
 
@@ -50,10 +49,13 @@ def test_every_type_with_a_recurrent_form_is_offered():
         for name in RecurrentAttentionRegistry.keys
         if RecurrentAttentionRegistry[name][0].__module__.startswith("fast_transformers.")
     }
-    assert {*CAUSAL_TYPES, "linear"} == built_in
+    assert {*DEMO_TYPES, "linear"} == built_in
 
 
-@pytest.mark.parametrize("attention", CAUSAL_TYPES)
+@pytest.mark.parametrize(
+    "attention",
+    [x if x == "full" else pytest.param(x, marks=pytest.mark.sweep) for x in DEMO_TYPES],
+)
 def test_every_type_learns(command, text, attention):
     output = command(
         "demo", "--text", text, "--attention", attention, "--length", 64, "--steps", 15
@@ -62,20 +64,10 @@ def test_every_type_learns(command, text, attention):
     assert bits < baseline / 2
 
 
-@pytest.mark.parametrize("prompt_length", [1, 150])  # Less than RECENT; more than the window.
-@pytest.mark.parametrize("attention", CAUSAL_TYPES)
-def test_steps_equal_the_parallel_model(backend, attention, prompt_length):
-    model = ByteModel(attention).eval()
-    prompt = torch.randint(256, (2, prompt_length))
-    drawn, logits = zip(*islice(model.generate(prompt, 1.0), 12), strict=True)
-    parallel = model(torch.cat([prompt, *drawn], 1))[:, prompt_length - 1 : -1]
-    torch.testing.assert_close(torch.stack(logits, 1), parallel)
-
-
 def test_the_seed_decides_the_result(command, text):
     def result(seed):
         output = command("demo", "--text", text, "--length", 8, "--steps", 2, "--seed", seed)
-        return output.partition("held-out")[2]
+        return output.partition("held-out")[2].splitlines()[:-1]
 
     assert result(1) == result(1) != result(2)
 

@@ -38,7 +38,7 @@ def test_bad_arguments(refusal, arguments, cause):
     assert cause in refusal(*arguments.split())
 
 
-@pytest.mark.parametrize("name", ["demo", "bench", "info"])
+@pytest.mark.parametrize("name", ["demo", "generate", "bench", "info"])
 def test_help(command, capsys, name):
     with pytest.raises(SystemExit, match="0"):
         command(name, "--help")

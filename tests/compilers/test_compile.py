@@ -48,6 +48,7 @@ def check_training(model, compiler):
         for case in product([Encoder, Decoder], TYPES)
     ],
 )
+@pytest.mark.sampled(2)
 def test_one_graph_trains_at_every_length(stack, name):
     check_training(stack(name), "aot_eager")
 
@@ -131,6 +132,7 @@ def test_prefill_and_a_step_make_one_graph():
 
 
 @torch.no_grad()
+@pytest.mark.sampled(2)
 def test_steps_do_not_recompile_as_the_caches_grow():
     model = to_recurrent(encoder(CAUSAL_TYPES, n_layers=len(CAUSAL_TYPES), rotary=True))
     counter = CompileCounterWithBackend("eager")

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from compilers.stacks import Decoder, Encoder
-from model_helpers import WIDTH, encoder
+from model_helpers import PAPER_TYPES, WIDTH, encoder
 from torch.export import Dim
 from torch.testing import assert_close
 
@@ -17,10 +17,12 @@ from fast_transformers.masking import TriangularCausalMask
     [
         (Encoder, ["full", "causal-linear"]),
         pytest.param(Encoder, ["retention", "gated-linear", "delta"], marks=pytest.mark.slow),
+        pytest.param(Encoder, PAPER_TYPES, marks=pytest.mark.slow),
         (Decoder, ["linear"]),
         pytest.param(Decoder, ["local"], marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sampled(2)
 def test_an_exported_model_is_saved_and_runs_at_other_sizes(stack, names):
     model, batch = stack(*names, rotary=True).eval(), Dim("batch")
     axes = [{0: batch, 1: Dim("length")}, {0: batch}, {0: batch, 1: Dim("memory")}, {0: batch}]

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from fast_transformers import use_backend
 from fast_transformers.attention_registry import AttentionRegistry
-from fast_transformers.functional import _aft
+from fast_transformers.functional import aft
 from fast_transformers.masking import LengthMask
 
 every_type = pytest.mark.parametrize("name", TYPES)
@@ -67,7 +67,7 @@ def test_jvp(name):
 
 
 def test_grad_through_aft_in_blocks(monkeypatch):
-    monkeypatch.setattr(_aft, "_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(aft, "_BLOCK_ELEMENTS", 1)
     model, (x, _) = any_encoder("aft-full", aft_legacy=True), Encoder.inputs(7)
     found = grad(lambda x: loss(model(x)))(x)
     assert_close(found, torch.autograd.grad(loss(model(x.requires_grad_())), x)[0])

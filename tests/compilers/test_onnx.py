@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 import torch
 from compilers.stacks import Decoder, Encoder
-from model_helpers import WIDTH, encoder
+from model_helpers import PAPER_TYPES, WIDTH, encoder
 from torch.export import Dim
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
@@ -46,6 +46,7 @@ def in_onnxruntime(model, example, axes=None):
     ],
 )
 @torch.no_grad()
+@pytest.mark.sampled(3)
 def test_a_stack_runs_at_other_sizes(stack, names, options):
     model, example, batch = stack(*names, **options), stack.inputs(20), Dim("batch")
     axes = [{0: batch, 1: Dim("length")}, {0: batch}, {0: batch, 1: Dim("memory")}, {0: batch}]
@@ -61,9 +62,11 @@ def test_a_stack_runs_at_other_sizes(stack, names, options):
         ["causal-linear"],
         pytest.param(["full", "local"], marks=slow),
         pytest.param(["retention", "gated-linear", "delta"], marks=slow),
+        pytest.param(PAPER_TYPES, marks=slow),
     ],
 )
 @torch.no_grad()
+@pytest.mark.sampled(2)
 def test_a_step_feeds_on_its_own_state(names):
     model = to_recurrent(encoder(names, n_layers=len(names), rotary=True))
     x = torch.randn(2, 80, WIDTH)
@@ -76,7 +79,7 @@ def test_a_step_feeds_on_its_own_state(names):
 
 
 @slow
-@pytest.mark.parametrize("name", ["retention", "gated-linear", "delta"])
+@pytest.mark.parametrize("name", ["retention", "gated-linear", "delta", *PAPER_TYPES])
 @torch.no_grad()
 def test_a_gated_encoder_runs_at_a_fixed_length(name):
     model, inputs = Encoder(name), Encoder.inputs(70)

@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fast_transformers.attention import ExactTopKAttention, ImprovedClusteredAttention
+from fast_transformers.feature_maps._history import not_recomputed
 from fast_transformers.functional import delta_attention, linear_attention, softmax_attention
+from fast_transformers.functional.convolution import short_convolution
 
 NAMESPACE = "fast_transformers"
 OPERATORS = sorted(
@@ -51,6 +53,9 @@ def uses():
     )
     gates = {"beta": learnt(1, 7, 2), "log_decay": -learnt(1, 7, 2)}
     yield delta_attention(*qkv(1), **gates, normalize_qk=True, cu_seqlens=packed, return_state=True)
+    x, taps = learnt(2, 5, 7, dtype=torch.bfloat16).mT, learnt(5, 4)
+    yield short_convolution(x, taps, learnt(5), key_mask=real, state=x[:, :3], return_state=True)
+    yield not_recomputed(torch.rand(2)) * learnt(2)
     yield ExactTopKAttention(3)(*qkv(), key_lengths=real)
     yield ImprovedClusteredAttention(2, iterations=3, topk=3)(*qkv(), None, real, real)
 

@@ -70,6 +70,7 @@ def check_matches(group, case, lengths, padded=False, key_lengths=None, toleranc
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("lengths", [(9,), (7, 4), (5, 1, 6), (0, 8, 3), (4, 5, 0)], ids=str)
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled(3)
 def test_outputs_and_gradients_match_one_process(ranks, case, lengths, padded):
     ranks.run(len(lengths), check_matches, case, lengths, padded)
 

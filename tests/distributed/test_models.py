@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from attention.rules import OUTSIDERS, register
 from distributed.ranks import shard
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
@@ -39,7 +40,7 @@ def sequences(length, batch=2):
     return torch.randn(batch, length, 16, dtype=torch.float64)
 
 
-def check_encoder(group, attention_type, lengths, causal, **options):
+def check_encoder(group, attention_type, lengths, causal, /, **options):
     whole = encoder(attention_type, **options)
     split = sequence_parallel(copy.deepcopy(whole), group)
     assert list(split.state_dict()) == list(whole.state_dict())
@@ -69,6 +70,7 @@ def check_encoder(group, attention_type, lengths, causal, **options):
     ("attention_type", "causal"),
     [("full", False), ("local", False), ("linear", False), *((name, True) for name in CAUSAL)],
 )
+@pytest.mark.sampled(3)
 def test_encoder_matches_one_process(ranks, attention_type, causal, options, lengths):
     ranks.run(len(lengths), check_encoder, attention_type, lengths, causal, **options)
 
@@ -89,6 +91,12 @@ def test_lengths_that_pad_only_the_last_shard(ranks, attention_type):
 
 def test_hybrid_stack(ranks):
     ranks.run(3, check_encoder, ["delta", "full"], (4, 2, 5), True, norm_first=True)
+
+
+@pytest.mark.parametrize("lengths", [(4, 1, 5), (3, 0, 4)], ids=str)
+def test_convolutions_reach_across_short_shards(ranks, lengths):
+    kinds = ["gated-deltanet", "kda", "gla", "mamba2"]
+    ranks.run(3, check_encoder, kinds, lengths, True, n_layers=4, n_kv_heads=2, n_value_heads=4)
 
 
 @pytest.mark.parametrize("attention_type", ["linear", "causal-linear"])
@@ -182,3 +190,39 @@ class TestTraining:
     def test_seeded_random_features_stay_equal(self, ranks, wrapper, size):
         favor = Favor.factory(n_dims=8, seed=1)
         ranks.run(size, check_training, wrapper, "causal-linear", feature_map=favor)
+
+
+def check_temperature_and_bias(group):
+    whole, lengths = encoder("full"), (4, 3)
+    whole.layers[0].attention.inner_attention.softmax_temp = torch.nn.Parameter(
+        torch.tensor(0.3, dtype=torch.float64)
+    )
+    split = sequence_parallel(copy.deepcopy(whole), group)
+    x, upstream = sequences(7), sequences(7)
+    own = shard(x, lengths, group)
+    whole(x).backward(upstream)
+    split(own).backward(shard(upstream, lengths, group))
+    ours, theirs = (m.layers[0].attention.inner_attention.softmax_temp.grad for m in (split, whole))
+    dist.all_reduce(ours, group=group)
+    assert_close(ours, theirs)
+
+    weighted = LengthMask([own.shape[1]] * 2)
+    weighted.float_matrix.mul_(0.5)
+    with pytest.raises(ValueError, match="length_mask holds a bias"):
+        split(own, length_mask=weighted)
+
+
+def test_a_temperature_is_learned_and_a_bias_refused(ranks):
+    ranks.run(2, check_temperature_and_bias)
+
+
+def check_any_rule(*arguments, **options):
+    register()
+    check_encoder(*arguments, **options)
+
+
+@pytest.mark.parametrize("attention_type", [*OUTSIDERS, "full", "local"])
+def test_any_rule_shards_with_the_layers_options(ranks, attention_type):
+    options = {"rotary": True, "rotary_base": 30, "rotary_fraction": 0.5, "qk_norm": True}
+    options |= {"softcap": 2, "sinks": True, "alibi": True, "causal": True}
+    ranks.run(3, check_any_rule, attention_type, [6, 1, 5], False, **options)

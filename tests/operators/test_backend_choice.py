@@ -5,13 +5,13 @@ from functools import cache
 
 import pytest
 import torch
-from trust.harness import BUILDS, guarded
+from backends.native.harness import BUILDS, guarded
 
 from fast_transformers import use_backend
 from fast_transformers.backends import native
 from fast_transformers.backends.native import _library
 from fast_transformers.functional import linear_attention, softmax_attention
-from fast_transformers.functional._selection import top_keys
+from fast_transformers.functional.selection import top_keys
 
 X = torch.linspace(-1, 1, 80).view(1, 5, 2, 8)
 
@@ -46,13 +46,10 @@ def test_the_innermost_request_wins_and_ends_with_its_block():
     assert runs_natively()
 
 
-def test_only_a_small_plain_call_goes_to_sdpa():
-    small, large = torch.randn(1, 16, 2, 8), torch.randn(1, 1024, 2, 8)
-    assert not runs_natively(lambda: softmax_attention(small, small, small))
-    assert runs_natively(lambda: softmax_attention(large, large, large))
-    assert runs_natively(lambda: softmax_attention(small, small, small, dropout=0.1))
-    with use_backend("native"):
-        assert runs_natively(lambda: softmax_attention(small, small, small))
+@pytest.mark.parametrize("length", [1, 16, 1024])
+def test_plain_calls_of_any_size_are_native(length):
+    x = torch.randn(1, length, 2, 8)
+    assert runs_natively(lambda: softmax_attention(x, x, x))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -130,7 +127,9 @@ def test_without_kernels_one_warning_gives_the_cure(contents, cure, tmp_path, mo
 
 def test_kernels_of_another_version_are_noticed():
     with pytest.raises(RuntimeError, match="another version"):
-        _library.active().run("softmax", X)
+        _library.active().run("a_kernel_of_another_version")
+    with pytest.raises(RuntimeError, match="disagree on the arguments"):
+        _library.active().run("softmax", q=X)
 
 
 @pytest.mark.parametrize("cap", ["", *_library.INSTRUCTION_SETS])

@@ -4,24 +4,18 @@ import warnings
 
 from torch import Tensor, nn
 
-from .._options import whole_number
-from .._tracing import is_eager
+from .._layers.masks import Biases, MaskError, MaskLike, Masks, allows_everything, padding_and_bias
+from .._support.mask_values import require
+from .._support.options import whole_number
+from .._support.torch_internals import is_eager
 from ..events import EventDispatcher
-from ..functional._clustered import Clusters, cluster_queries, top_clustered_attention
-from ..functional._selection import WORD_BITS
-from ._base import SoftmaxAttention
-from ._masks import MaskError, MaskLike, as_mask, is_unspecified, padding_mask, resolve_masks
+from ..functional.clustered import Clusters, cluster_queries, top_clustered_attention
+from ..functional.selection import WORD_BITS
+from .base import SoftmaxAttention
 
 
 class ClusteredMaskError(MaskError, AssertionError):
     """An attention mask that a clustered type cannot apply. Programs catch an AssertionError."""
-
-
-def flag(name: str, value: bool) -> bool:
-    """`value` as a bool. Text is refused, because "False" is truthy."""
-    if value not in (True, False):
-        raise ValueError(f"{name} is {value!r}, but must be True or False.")
-    return bool(value)
 
 
 def warn_of_leak(attention: nn.Module, cause: str) -> None:
@@ -38,7 +32,9 @@ def warn_of_leak(attention: nn.Module, cause: str) -> None:
 class QueryClustering(SoftmaxAttention):
     """The options and the first step of the clustered family."""
 
+    can_be_causal = False
     grouped_heads = True
+    _biases: Biases = "key"
 
     def __init__(
         self,
@@ -54,27 +50,28 @@ class QueryClustering(SoftmaxAttention):
         self.clusters = whole_number("clusters", clusters)
         self.iterations = whole_number("iterations", iterations)
         self.bits = whole_number("bits", bits)
-        self.hash_bias = flag("hash_bias", hash_bias)
+        self.hash_bias = hash_bias
         if self.bits > WORD_BITS:
             raise ValueError(f"bits is {bits}, but a hash holds at most {WORD_BITS}.")
 
-    def _key_mask(
+    def _masks(
         self, queries: Tensor, keys: Tensor, attn_mask: MaskLike, key_lengths: MaskLike
-    ) -> Tensor | None:
-        """The real keys, once attn_mask has proved to be one that this type can apply."""
-        masked = not is_unspecified(attn_mask) and not as_mask(attn_mask, "attn_mask").all_ones
-        if masked and not self.always_causal:
-            raise ClusteredMaskError(
-                f"attn_mask is not all True, but the queries of a cluster must see the same keys "
-                f"in {type(self).__name__}. Pass None. For padding, use length_mask."
-            )
-        masks = resolve_masks(queries, keys, attn_mask, key_lengths, causal=self.always_causal)
-        return masks.key_mask
+    ) -> Masks:
+        """The real keys and their bias, once attn_mask has proved to be one that can be applied."""
+        if self.always_causal:
+            return super()._masks(queries, keys, attn_mask, key_lengths)
+        require(
+            allows_everything(attn_mask, self),
+            f"attn_mask is not all True, but the queries of a cluster must see the same keys "
+            f"in {type(self).__name__}. Pass None. For padding, use length_mask.",
+            ClusteredMaskError,
+        )
+        return super()._masks(queries, keys, None, key_lengths)
 
     def _cluster(self, queries: Tensor, query_lengths: MaskLike) -> Clusters:
         return cluster_queries(
             queries,
-            padding_mask(query_lengths, queries, "query_lengths"),
+            padding_and_bias(query_lengths, queries, "query_lengths")[0],
             clusters=self.clusters,
             iterations=self.iterations,
             bits=self.bits,
@@ -101,7 +98,7 @@ class TopKeyClustering(QueryClustering):
         )
         self.topk = whole_number("topk", topk)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         queries: Tensor,
         keys: Tensor,
@@ -111,7 +108,8 @@ class TopKeyClustering(QueryClustering):
         key_lengths: MaskLike = None,
     ) -> Tensor:
         """Queries (N, L, H, E), keys (N, S, H, E) and values (N, S, H, D) give (N, L, H, D)."""
-        key_mask = self._key_mask(queries, keys, attn_mask, key_lengths)
+        queries, keys, values = self._inputs(queries, keys, values, query_lengths)
+        masks = self._masks(queries, keys, attn_mask, key_lengths)
         if self.always_causal:
             warn_of_leak(self, "clusters and top keys are chosen from the whole sequence")
         return top_clustered_attention(
@@ -121,7 +119,8 @@ class TopKeyClustering(QueryClustering):
             self._cluster(queries, query_lengths),
             topk=self.topk,
             causal=self.always_causal,
-            key_mask=key_mask,
-            scale=self._scale,
+            key_mask=masks.key_mask,
+            bias=masks.mask,
+            scale=self._temperature(queries),
             dropout=self._dropout_rate,
         )

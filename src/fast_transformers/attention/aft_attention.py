@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from .._options import whole_number
+from .._layers.masks import MaskLike, allows_everything, is_triangular, resolve_masks
+from .._support.mask_values import require
+from .._support.options import whole_number
 from ..events import EventDispatcher
-from ..functional._aft import aft_full, aft_simple
-from ._approximate import flag
-from ._base import InnerAttention
-from ._masks import MaskError, MaskLike, is_triangular, resolve_masks
+from ..functional.aft import aft_full, aft_simple
+from .base import InnerAttention
 
 
-class AFTFullAttention(InnerAttention):
+class AFTFullAttention(InnerAttention, name="aft-full"):
     """In each channel, y_i = σ(q_i) Σ_j softmax_j(k_j + w_ij) v_j, with a learned bias w = u vᵀ.
 
     Args:
@@ -34,18 +34,23 @@ class AFTFullAttention(InnerAttention):
         super().__init__(event_dispatcher)
         self.max_sequence_length = whole_number("max_sequence_length", max_sequence_length)
         self.aft_parameterization = whole_number("aft_parameterization", aft_parameterization)
-        self.aft_legacy = flag("aft_legacy", aft_legacy)
+        self.aft_legacy = aft_legacy
         shape = self.max_sequence_length, self.aft_parameterization
         self.u = nn.Parameter(torch.empty(shape))
         self.v = nn.Parameter(torch.empty(shape))
         self.reset_parameters()
+
+    def _upgrade(self) -> None:
+        if "aft_legacy" not in vars(self):  # Idiap's library pickled it.
+            self.aft_legacy = True
+            self.max_sequence_length, self.aft_parameterization = self.u.shape
 
     def reset_parameters(self) -> None:
         """Start from a bias near zero."""
         nn.init.normal_(self.u, std=0.01)
         nn.init.normal_(self.v, std=0.01)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         queries: Tensor,
         keys: Tensor,
@@ -55,6 +60,7 @@ class AFTFullAttention(InnerAttention):
         key_lengths: MaskLike = None,
     ) -> Tensor:
         """Queries (N, L, H, D), and keys and values (N, S, H, D), give (N, L, H, D)."""
+        queries, keys, values = self._inputs(queries, keys, values, query_lengths)
         masks = resolve_masks(queries, keys, attn_mask, key_lengths)
         n_queries, n_keys = queries.shape[1], keys.shape[1]
         if n_queries > len(self.u) or n_keys > len(self.v):
@@ -66,7 +72,7 @@ class AFTFullAttention(InnerAttention):
         return aft_full(queries, keys, values, factors, legacy=self.aft_legacy, **masks._asdict())
 
 
-class AFTSimpleAttention(InnerAttention):
+class AFTSimpleAttention(InnerAttention, name="aft-simple"):
     """In each channel, y_i = σ(q_i) Σ_j softmax_j(k_j) v_j, over all keys or over j ≤ i: O(L).
 
     Args:
@@ -81,9 +87,12 @@ class AFTSimpleAttention(InnerAttention):
         self, event_dispatcher: str | EventDispatcher = "", *, aft_legacy: bool = False
     ) -> None:
         super().__init__(event_dispatcher)
-        self.aft_legacy = flag("aft_legacy", aft_legacy)
+        self.aft_legacy = aft_legacy
 
-    def forward(
+    def _upgrade(self) -> None:
+        vars(self).setdefault("aft_legacy", True)  # Idiap's library pickled it.
+
+    def forward(  # type: ignore[override]
         self,
         queries: Tensor,
         keys: Tensor,
@@ -93,14 +102,24 @@ class AFTSimpleAttention(InnerAttention):
         key_lengths: MaskLike = None,
     ) -> Tensor:
         """Queries (N, L, H, D), and keys and values (N, S, H, D), give (N, L, H, D)."""
-        causal, key_mask, mask = resolve_masks(
-            queries, keys, attn_mask, key_lengths, causal=is_triangular(attn_mask)
-        )
-        if mask is not None and not mask.all():
-            raise MaskError(
+        queries, keys, values = self._inputs(queries, keys, values, query_lengths)
+        causal = is_triangular(attn_mask)
+        if not causal:
+            require(
+                allows_everything(attn_mask, self),
                 "attn_mask is neither all True nor lower triangular, and aft-simple can apply no "
-                "other. For padding, use length_mask; aft-full takes any mask."
+                "other. For padding, use length_mask; aft-full takes any mask.",
             )
+        _, key_mask, bias = resolve_masks(
+            queries, keys, attn_mask if causal else None, key_lengths, causal=causal, attention=self
+        )
+        bias = None if bias is None else bias[:, 0, 0]
         return aft_simple(
-            queries, keys, values, causal=causal, key_mask=key_mask, legacy=self.aft_legacy
+            queries,
+            keys,
+            values,
+            causal=causal,
+            key_mask=key_mask,
+            bias=bias,
+            legacy=self.aft_legacy,
         )

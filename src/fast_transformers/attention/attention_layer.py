@@ -1,12 +1,21 @@
 """Multi-head attention with the weighting rule left to an inner attention."""
 
+import torch
 from torch import Tensor
 
-from .._projection import project
+from .._layers.dense import project
+from .._layers.masks import (
+    MaskLike,
+    mask_or_all,
+    mask_or_unspecified,
+    padding_and_bias,
+    resolve_masks,
+)
+from .._layers.projections import Projections, check_can_be_causal, gate_inputs
 from ..events import QKVEvent
-from ..functional._rotary import rotate, token_positions
-from ._masks import MaskLike, mask_or_all, mask_or_unspecified, padding_mask
-from ._projections import Projections, gate_inputs
+from ..functional.checks import checked_cu_seqlens, same_batch
+from ..functional.rotary import token_positions
+from ..masking import BaseMask, TriangularCausalMask
 
 
 class AttentionLayer(Projections):
@@ -22,6 +31,12 @@ class AttentionLayer(Projections):
         d_model_keys: The width of the keys and values that come in; d_model by default.
         n_kv_heads: Fewer heads for keys and values, each shared by a group of query heads.
         rotary: Rotate queries and keys by their position. Padding takes up no position.
+        rotary_base: The longest wavelength, over 2π.
+        rotary_fraction: Rotate only this share of a head's channels: the first ones.
+        causal: No token sees a later one, with no mask and on top of any.
+        bias: Whether the four Linears have one. "qkv" leaves it out of the last only.
+        qk_norm: An RMSNorm over each head of the queries and keys, before rotation.
+        norm_eps: The eps of those norms; 1e-6 by default.
     """
 
     def forward(
@@ -32,6 +47,8 @@ class AttentionLayer(Projections):
         attn_mask: MaskLike = None,
         query_lengths: MaskLike = None,
         key_lengths: MaskLike = None,
+        *,
+        cu_seqlens: Tensor | None = None,
     ) -> Tensor:
         """Attend. A missing mask allows everything, except that a causal type is then causal.
 
@@ -39,9 +56,11 @@ class AttentionLayer(Projections):
             queries: (N, L, d_model).
             keys: (N, S, d_model_keys).
             values: (N, S, d_model_keys).
-            attn_mask: (L, S), (N, L, S) or (N, H, L, S): which keys each query may see.
+            attn_mask: (L, S), (N, L, S) or (N, H, L, S): which keys each query may see. A
+                float tensor is added to the scores.
             query_lengths: (N, L): the real queries.
             key_lengths: (N, S): the real keys.
+            cu_seqlens: The boundaries [0, ..., L] of sequences packed along L, with N = 1.
 
         Returns:
             (N, L, d_model).
@@ -54,22 +73,60 @@ class AttentionLayer(Projections):
         q = self._project_queries(queries)
         k, v = self._project_memory(keys, values)
         if self.rotary:
-            q, k = _rotated(q, k, query_lengths, key_lengths)
+            q, k = self._rotated(q, k, query_lengths, key_lengths, cu_seqlens)
         if self.event_dispatcher._wants(QKVEvent, self):
             self.event_dispatcher.dispatch(QKVEvent(self, q, k, v))
 
         attention = self.inner_attention
+        if self.causal:
+            check_can_be_causal(attention)
+            attn_mask = _made_causal(attn_mask, q, k)
+        extra = gate_inputs(attention, queries)
+        if cu_seqlens is not None:
+            _check_packs(attention)
+            extra["cu_seqlens"] = cu_seqlens
         k, v = self._fit_heads(k, v)
-        heads = attention(
-            q, k, v, attn_mask, query_lengths, key_lengths, **gate_inputs(attention, queries)
-        )
+        heads = attention(q, k, v, attn_mask, query_lengths, key_lengths, **extra)
         return project(self.out_projection, heads.flatten(2))
 
+    def _rotated(
+        self,
+        q: Tensor,
+        k: Tensor,
+        query_lengths: MaskLike,
+        key_lengths: MaskLike,
+        cu_seqlens: Tensor | None,
+    ) -> list[Tensor]:
+        q, k = same_batch(q, k)
+        packing = checked_cu_seqlens(cu_seqlens, q, k)
+        real_keys = padding_and_bias(key_lengths, k, "key_lengths")[0]
+        real_queries = padding_and_bias(query_lengths, q, "query_lengths")[0]
+        key_positions = token_positions(k, real_keys, packing)
+        # In self attention it is enough to give the padding of the keys.
+        if real_queries is None and q.shape[1] == k.shape[1]:
+            return self._rotate(key_positions, q, k)
+        query_positions = token_positions(q, real_queries, packing)
+        return self._rotate(query_positions, q) + self._rotate(key_positions, k)
 
-def _rotated(q: Tensor, k: Tensor, query_lengths: MaskLike, key_lengths: MaskLike) -> list[Tensor]:
-    key_positions = token_positions(k, padding_mask(key_lengths, k, "key_lengths"))
-    real_queries = padding_mask(query_lengths, q, "query_lengths")
-    # In self attention it is enough to give the padding of the keys.
-    if real_queries is None and q.shape[1] == k.shape[1]:
-        return rotate(key_positions, q, k)
-    return rotate(token_positions(q, real_queries), q) + rotate(key_positions, k)
+
+def _check_packs(attention: object) -> None:
+    if not getattr(attention, "_packs", False):
+        raise ValueError(
+            f"cu_seqlens is given, but {type(attention).__name__} cannot keep packed sequences "
+            "apart. Pass them as a padded batch, or use a type that states its rule as `attend`."
+        )
+
+
+def _made_causal(mask: BaseMask, q: Tensor, k: Tensor) -> BaseMask:
+    """A mask that also hides later tokens. It stays a structure if it was one."""
+    length = q.shape[1]
+    if length != k.shape[1]:
+        raise ValueError(
+            f"causal is for self attention, but there are {length} queries and {k.shape[1]} keys."
+        )
+    pattern = resolve_masks(q, k, mask, None).mask
+    if pattern is None:
+        return TriangularCausalMask(length, device=q.device)
+    earlier = torch.ones(length, length, dtype=torch.bool, device=q.device).tril()
+    both = pattern.where(earlier, -torch.inf) if pattern.is_floating_point() else pattern & earlier
+    return mask_or_unspecified(both, "attn_mask", q, k)

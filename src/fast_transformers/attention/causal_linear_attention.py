@@ -3,27 +3,16 @@
 from torch import Tensor
 
 from ..functional import linear_attention
-from ._features import FeatureAttention
-from ._masks import MaskLike, resolve_masks
-from ._scan import ParallelScan
+from .linear_attention import FeatureAttention
 
 
-class CausalLinearAttention(FeatureAttention, ParallelScan):
+class CausalLinearAttention(FeatureAttention, name="causal-linear"):
     """LinearAttention over the keys j ≤ i, with the same options: O(L).
 
     Queries and keys are aligned at the start when their lengths differ.
     """
 
-    def attention_weights(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        attn_mask: MaskLike = None,
-        key_lengths: MaskLike = None,
-    ) -> Tensor:
-        """The (N, H, L, S) weights that `forward` gives the values without forming them."""
-        masks = resolve_masks(queries, keys, attn_mask, key_lengths, causal=True)
-        return self._weights(queries, keys, masks.key_mask)
+    always_causal = True
 
 
 def causal_linear(Q: Tensor, K: Tensor, V: Tensor) -> Tensor:

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from ..functional._clustered import clustered_attention
+from .._layers.masks import MaskLike
+from ..functional.clustered import clustered_attention
 from ._approximate import QueryClustering
-from ._masks import MaskLike
 
 
-class ClusteredAttention(QueryClustering):
+class ClusteredAttention(QueryClustering, name="clustered", bits=63):
     """Each query gets the softmax attention of its cluster's mean query: O((L + S) · clusters).
 
     Queries are hashed by random planes and grouped by k-means on the hashes. That happens afresh
@@ -23,7 +23,7 @@ class ClusteredAttention(QueryClustering):
         event_dispatcher: A dispatcher, or the name of one.
     """
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         queries: Tensor,
         keys: Tensor,
@@ -33,8 +33,15 @@ class ClusteredAttention(QueryClustering):
         key_lengths: MaskLike = None,
     ) -> Tensor:
         """Queries (N, L, H, E), keys (N, S, H, E) and values (N, S, H, D) give (N, L, H, D)."""
-        key_mask = self._key_mask(queries, keys, attn_mask, key_lengths)
+        queries, keys, values = self._inputs(queries, keys, values, query_lengths)
+        masks = self._masks(queries, keys, attn_mask, key_lengths)
         clusters = self._cluster(queries, query_lengths)
         return clustered_attention(
-            clusters, keys, values, key_mask=key_mask, scale=self._scale, dropout=self._dropout_rate
+            clusters,
+            keys,
+            values,
+            key_mask=masks.key_mask,
+            bias=masks.mask,
+            scale=self._temperature(queries),
+            dropout=self._dropout_rate,
         )

@@ -2,21 +2,23 @@
 
 from torch import Tensor
 
-from .._options import whole_number
+from .._layers.masks import MaskLike
+from .._support.options import whole_number
 from ..events import EventDispatcher
-from ..functional._topk import topk_attention, topk_weights
-from ._base import SoftmaxAttention
-from ._masks import MaskLike, resolve_masks
+from ..functional.checks import fold_scale
+from ..functional.topk import topk_attention, topk_weights
+from .base import SoftmaxAttention
 
 
-class ExactTopKAttention(SoftmaxAttention):
-    """Softmax over the `topk` allowed keys with the largest q_i·k_j.
+class ExactTopKAttention(SoftmaxAttention, name="exact-topk"):
+    """Softmax over the `topk` allowed keys with the largest scores, bias included.
 
     The search takes O(L · S) time, but memory and the backward pass are O(L · topk). The other
-    options are FullAttention's.
+    options are FullAttention's first three.
     """
 
     grouped_heads = True
+    positional = False
 
     def __init__(
         self,
@@ -28,7 +30,7 @@ class ExactTopKAttention(SoftmaxAttention):
         super().__init__(softmax_temp, attention_dropout, event_dispatcher)
         self.topk = whole_number("topk", topk)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         queries: Tensor,
         keys: Tensor,
@@ -38,13 +40,15 @@ class ExactTopKAttention(SoftmaxAttention):
         key_lengths: MaskLike = None,
     ) -> Tensor:
         """Queries (N, L, H, E), keys (N, S, H, E) and values (N, S, H, D) give (N, L, H, D)."""
-        masks = resolve_masks(queries, keys, attn_mask, key_lengths)
+        queries, keys, values = self._inputs(queries, keys, values, query_lengths)
+        masks = self._masks(queries, keys, attn_mask, key_lengths)
+        queries, scale = fold_scale(queries, self._temperature(queries))
         return topk_attention(
             queries,
             keys,
             values,
             topk=self.topk,
-            scale=self._scale,
+            scale=scale,
             dropout=self._dropout_rate,
             **masks._asdict(),
         )
@@ -57,5 +61,7 @@ class ExactTopKAttention(SoftmaxAttention):
         key_lengths: MaskLike = None,
     ) -> Tensor:
         """The (N, H, L, S) weights, before dropout, that `forward` gives the values."""
-        masks = resolve_masks(queries, keys, attn_mask, key_lengths)
-        return topk_weights(queries, keys, topk=self.topk, scale=self._scale, **masks._asdict())
+        queries, keys, _ = self._inputs(queries, keys, keys)
+        masks = self._masks(queries, keys, attn_mask, key_lengths)
+        queries, scale = fold_scale(queries, self._temperature(queries))
+        return topk_weights(queries, keys, topk=self.topk, scale=scale, **masks._asdict())

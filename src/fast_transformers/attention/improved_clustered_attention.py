@@ -3,7 +3,7 @@
 from ._approximate import TopKeyClustering
 
 
-class ImprovedClusteredAttention(TopKeyClustering):
+class ImprovedClusteredAttention(TopKeyClustering, name="improved-clustered", bits=63):
     """Clustered attention, exact on the keys that matter most: O((L + S) · clusters + L · topk).
 
     Let a be the weights of the cluster's mean query, T its `topk` best keys and m = Σ_{j∈T} a_j:

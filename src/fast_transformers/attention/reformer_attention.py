@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from .._options import whole_number
+from .._layers.masks import MaskLike
+from .._support.options import whole_number
 from ..events import EventDispatcher
-from ..functional._reformer import reformer_attention
-from ._approximate import flag, warn_of_leak
-from ._base import SoftmaxAttention
-from ._masks import MaskLike, resolve_masks
+from ..functional.reformer import reformer_attention
+from ._approximate import warn_of_leak
+from .base import SoftmaxAttention
 
 
-class ReformerAttention(SoftmaxAttention):
+class ReformerAttention(SoftmaxAttention, name="reformer", bits=63):
     """Self attention among positions that hash alike: O(rounds · L · chunk_size), and a sort.
 
     `keys` is ignored: k_j = q_j / ‖q_j‖. Each round sorts the positions by a random bucket and cuts
@@ -30,7 +30,9 @@ class ReformerAttention(SoftmaxAttention):
         event_dispatcher: A dispatcher, or the name of one.
     """
 
+    can_be_causal = False
     grouped_heads = True
+    positional = False
 
     def __init__(
         self,
@@ -46,9 +48,9 @@ class ReformerAttention(SoftmaxAttention):
         self.chunk_size = whole_number("chunk_size", chunk_size)
         self.bits = whole_number("bits", bits)
         self.rounds = whole_number("rounds", rounds)
-        self.masked = flag("masked", masked)
+        self.masked = masked
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         queries: Tensor,
         keys: Tensor,
@@ -58,12 +60,13 @@ class ReformerAttention(SoftmaxAttention):
         key_lengths: MaskLike = None,
     ) -> Tensor:
         """Queries (N, L, H, E) and values (N, L, H, D) give (N, L, H, D)."""
-        if values.dim() != 4 or values.shape[:2] != queries.shape[:2]:
+        if values.dim() != 4 or values.shape[1:2] != queries.shape[1:2]:
             raise ValueError(
                 f"values is {tuple(values.shape)} and queries is {tuple(queries.shape)}, but "
                 "reformer is for self attention: they must be (N, L, H, D) and (N, L, H, E)."
             )
-        masks = resolve_masks(queries, queries, attn_mask, key_lengths)
+        queries, _, values = self._inputs(queries, queries[:, :, : values.shape[2]], values)
+        masks = self._masks(queries, queries, attn_mask, key_lengths)
         if masks.causal:
             warn_of_leak(self, "later tokens move the edges of the chunks")
         return reformer_attention(
@@ -73,7 +76,7 @@ class ReformerAttention(SoftmaxAttention):
             bits=self.bits,
             rounds=self.rounds,
             masked=self.masked,
-            scale=self._scale,
+            scale=self._temperature(queries),
             dropout=self._dropout_rate,
             **masks._asdict(),
         )

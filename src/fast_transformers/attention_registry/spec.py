@@ -1,9 +1,10 @@
 """Specs validate, and where it makes sense convert, the value of an option."""
 
+import math
 from collections import abc
 from typing import Any
 
-from .._options import nearest_match
+from .._support.options import flag, nearest_match, plain
 from ..events import EventDispatcher
 
 __all__ = [
@@ -82,20 +83,23 @@ class Optional(Spec):
 
 def _to_float(x: Any) -> float:
     try:
-        return float(x)
+        number = math.nan if plain(x) is True else float(x)
     except (TypeError, ValueError):
-        raise ValueError(f"{x!r} is not a number.") from None
+        number = math.nan
+    if math.isnan(number):
+        raise ValueError(f"{x!r} is not a number.")
+    return number
 
 
 def _to_int(x: Any) -> int:
-    if not _to_float(x).is_integer():
+    if plain(x) is False or not _to_float(x).is_integer():
         raise ValueError(f"{x!r} is not a whole number.")
     return int(x)
 
 
 def _to_bool(x: Any) -> bool:
     if not isinstance(x, str):
-        return bool(x)
+        return x is not None and flag("it", x)
     if x.lower() in ("true", "yes", "on", "1"):
         return True
     if x.lower() in ("false", "no", "off", "0", ""):

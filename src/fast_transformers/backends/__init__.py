@@ -4,8 +4,12 @@ A back end is a package with a function `name(call)` for each operator that it i
 `calls`), and `name_backward(call, results, gradients, needed)` if that is differentiable. The
 latter gets the gradients of the differentiable results (None for zero) and one flag per
 differentiable input, and returns the gradients of the flagged inputs, each contiguous and of its
-input's shape and dtype. `refusal(call)` says why a kernel cannot serve a call, or gives None.
-The portable back end has every operator, and refuses nothing.
+input's shape and dtype.
+
+`SERVES` lists, by operator, the features that its kernel was written for. A call that `needs` any
+other is refused, so a new option cannot be ignored by a kernel that has not heard of it.
+`refusal(call)` gives any further reason, such as a dtype or a size, or None. The portable back end
+has every operator, and refuses nothing.
 """
 
 import threading
@@ -56,12 +60,18 @@ def load(name: str) -> ModuleType:
     return import_module(f"{__name__}.{name}")
 
 
+def _unserved(backend: ModuleType, operator: str, call: Any) -> str | None:
+    if hasattr(call, "needs") and (missing := call.needs() - backend.SERVES.get(operator, set())):
+        return f"it has no kernel for {' or '.join(sorted(missing))}"
+    return None
+
+
 def choose(request: str, operator: str, call: tuple[Any, ...]) -> ModuleType:
     """The back end that will serve a call, whose first field is a tensor."""
     name = request or ("native" if call[0].is_cpu else "portable")
     backend = load(name)
     if name != "portable" and hasattr(backend, operator):
-        reason = backend.refusal(call)
+        reason = _unserved(backend, operator, call) or backend.refusal(call)
         if reason is None:
             return backend
         if request:

@@ -5,13 +5,20 @@ checked by `validate`, inside the operator, where a compiler does not look.
 
 N batch, L queries, S keys, H query heads, G key heads (G divides H), E key width, D value width.
 Inputs have any strides; results are contiguous. "Wide" is float32, or float64 for float64 input.
+
+Padding may hold anything, NaN too. It is a key that `key_mask` drops or that `mask` hides from
+every query, and in a backward pass also a query whose results have gradients of zeros.
 """
 
+import math
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from .._support.boundaries import host_values
+from .._support.torch_internals import step_recorder
 
 DROPOUT_BITS = 24
 NORM_EPSILON = 1e-6
@@ -23,10 +30,10 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def sequences(cu_seqlens: Tensor | None, length: int) -> list[tuple[int, int]]:
-    """The first and past-the-last position of each sequence along L."""
+    """The first and past-the-last position of each sequence along L. It stalls no device."""
     if cu_seqlens is None:
         return [(0, length)]
-    boundaries = cu_seqlens.tolist()
+    boundaries = host_values(cu_seqlens)
     if boundaries[0] != 0 or boundaries[-1] != length:
         raise ValueError(
             f"cu_seqlens runs from {boundaries[0]} to {boundaries[-1]}, "
@@ -39,18 +46,41 @@ def sequences(cu_seqlens: Tensor | None, length: int) -> list[tuple[int, int]]:
     return spans
 
 
+def check_scale(scale: float) -> None:
+    if not abs(scale) < math.inf:
+        raise ValueError(f"scale is {scale}, but must be finite.")
+
+
+def or_zeros(gradient: Tensor | None, result: Tensor) -> Tensor:
+    """The gradient of a result, where None stands for zeros."""
+    return result.new_zeros(()).expand(result.shape) if gradient is None else gradient
+
+
+def _given(call: Any, *names: str) -> set[str]:
+    return {name for name in names if getattr(call, name) is not None}
+
+
 class Softmax(NamedTuple):
     """Softmax over the keys that every given restriction allows.
 
-    Results: the output (N,L,H,D), then each row's largest score and its sum of exp(score − that),
-    both wide (N,H,L), both 0 where no key is allowed. The two are kept apart because a mask value
-    such as −1e9 would swallow the logarithm of the sum.
+    A score is softcap · tanh(scale · q·k / softcap) + mask + self_bias − alibi · |i + offset − j|.
+    A sink is one more score in each row, which is neither capped nor dropped, and has no value.
+
+    Results, of which the first two carry gradients:
+        output (N,L,H,D).
+        lse, wide (N,L,H), with N = 0 unless `return_lse`: see `log_sum_exp`.
+        peak and total, wide (N,H,L): each row's largest score and its sum of exp(score − peak),
+            the sink included; both 0 in an empty row. They are kept apart because a mask value
+            such as −1e9 would swallow the logarithm of the sum.
+        The output before rounding, wide, with N = 0 unless `keep_wide`.
     """
 
     q: Tensor  # (N,L,H,E)
     k: Tensor  # (N,S,G,E)
     v: Tensor  # (N,S,G,D)
     mask: Tensor | None  # 4-D, broadcasts to (N,H,L,S); bool, or wide and added to the scores
+    sinks: Tensor | None  # wide (H,), contiguous; −∞ is no sink
+    alibi: Tensor | None  # wide (H,), contiguous; it has no gradient
     key_mask: Tensor | None  # bool (N,S)
     cu_seqlens: Tensor | None  # int64; N = 1 and L = S
     groups: Tensor | None  # int64 (N,H,L): the row of `indices` that lists a query's keys
@@ -61,13 +91,37 @@ class Softmax(NamedTuple):
     scale: float
     dropout: float
     self_bias: float  # added to the score where j = i
+    softcap: float | None = None  # positive and finite
+    offset: int = 0  # for `alibi` alone: `first` and `last` include it already
+    return_lse: bool = False
+    # A hint that a backward pass will follow on a CPU in half precision. The native one needs the
+    # output before rounding, and without it runs the forward pass again.
+    keep_wide: bool = False
 
     def validate(self) -> None:
         sequences(self.cu_seqlens, self.q.shape[1])
-        if self.indices is not None and self.indices.numel():
+        if self.indices is not None and self.indices.is_cpu and self.indices.numel():
             largest, keys = int(self.indices.max()), self.k.shape[1]
             if largest >= keys:
                 raise ValueError(f"indices holds position {largest}, but there are {keys} keys.")
+
+    def needs(self) -> set[str]:
+        """What it asks for beyond plain or causal attention. A back end must declare each."""
+        needs = _given(self, "mask", "key_mask", "cu_seqlens", "softcap", "sinks", "alibi")
+        if self.first is not None:
+            needs.add("window")
+        if self.indices is not None or self.self_bias:
+            needs.add("gathered keys")
+        if self.dropout:
+            needs.add("dropout")
+        if self.return_lse:
+            needs.add("return_lse")
+        return needs
+
+    @property
+    def magnifies(self) -> bool:
+        """Whether the scale enlarges rounding errors, so that the backward pass must take care."""
+        return abs(self.scale) > 1
 
     @property
     def dropout_threshold(self) -> int:
@@ -85,8 +139,10 @@ class Softmax(NamedTuple):
         wide = accumulation_dtype(q.dtype)
         return (
             q.new_empty(batch, length, heads, self.v.shape[3]),
+            q.new_empty(batch if self.return_lse else 0, length, heads, dtype=wide),
             q.new_empty(batch, heads, length, dtype=wide),
             q.new_empty(batch, heads, length, dtype=wide),
+            q.new_empty(batch if self.keep_wide else 0, length, heads, self.v.shape[3], dtype=wide),
         )
 
 
@@ -100,7 +156,7 @@ class Scan(NamedTuple):
     q: Tensor  # (N,L,H,E)
     k: Tensor  # (N,S,G,E); S = L if causal or packed
     v: Tensor  # (N,S,G,D)
-    log_decay: Tensor | None  # (N,L,G,1), or (N,L,G,E) without beta; any float dtype; causal only
+    log_decay: Tensor | None  # (N,L,G,1) or (N,L,G,E); any float dtype; causal only
     beta: Tensor | None  # (N,L,G); any float dtype; causal, not normalised
     memory: Tensor | None  # wide (B,G,E,D)
     key_sum: Tensor | None  # wide (B,G,E)
@@ -113,11 +169,27 @@ class Scan(NamedTuple):
     scale: float  # multiplies φ(q)
     eps: float
 
+    def needs(self) -> set[str]:
+        """What it asks for beyond linear attention without decay. A back end must declare each."""
+        needs = _given(self, "key_mask", "cu_seqlens")
+        per_channel = self.log_decay is not None and self.log_decay.shape[3] > 1
+        if self.log_decay is not None:
+            needs.add("decay per channel" if per_channel else "decay per head")
+        if self.beta is not None:
+            needs.add(
+                "the delta rule with a decay per channel" if per_channel else "the delta rule"
+            )
+        return needs
+
     def validate(self) -> None:
         sequences(self.cu_seqlens, self.q.shape[1])
+        check_scale(self.scale)
         decay = self.log_decay
-        # Elsewhere than on a CPU, looking at a value would stall the device.
-        if decay is None or not decay.is_cpu or not decay.numel() or decay.amax() <= 0:
+        # Elsewhere than on a CPU, looking at a value would stall the device. A recorded step must
+        # not look either, and runs only the library's own gates.
+        if decay is None or not decay.is_cpu or not decay.numel() or step_recorder():
+            return
+        if decay.amax() <= 0:
             return
         if (largest := float(decay.nan_to_num(0, torch.inf).amax())) > 0:  # Padding may hold NaN.
             raise ValueError(
@@ -157,6 +229,8 @@ class TopKeys(NamedTuple):
             k=self.k,
             v=self.k,
             mask=self.mask,
+            sinks=None,
+            alibi=None,
             key_mask=self.key_mask,
             cu_seqlens=None,
             groups=None,
@@ -208,3 +282,28 @@ class KMeans(NamedTuple):
     def empty_results(self) -> tuple[Tensor, ...]:
         shapes = self.hashes.shape, self.centroids.shape, self.centroids.shape
         return tuple(self.hashes.new_empty(shape) for shape in shapes)
+
+
+class Convolution(NamedTuple):
+    """y_t = Σ_j weight[:, j] x_{t−K+1+j} + bias, where t counts the real tokens of a sequence.
+
+    Results, in the dtype of x: y (N,L,C), with zeros for padding; the last real inputs (N,K−1,C),
+    with N = 0 unless `return_state`.
+    """
+
+    x: Tensor  # (N,L,C)
+    weight: Tensor  # (C,K), K ≥ 1; float64 only if x is
+    bias: Tensor | None  # (C,); likewise
+    state: Tensor | None  # (N,K−1,C), in the dtype of x: the inputs before the first
+    key_mask: Tensor | None  # bool (N,L)
+    cu_seqlens: Tensor | None  # int64; N = 1, and no state comes or goes
+    silu: bool  # applied to y
+    return_state: bool
+
+    def validate(self) -> None:
+        sequences(self.cu_seqlens, self.x.shape[1])
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        x, reach = self.x, self.weight.shape[1] - 1
+        states = x.shape[0] if self.return_state else 0
+        return x.new_empty(x.shape), x.new_empty(states, reach, x.shape[2])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._options import whole_number
+from .._support.options import bias_choice, flag, real, whole_number
 from ..attention_registry import Float, Int, Spec
 
 
@@ -49,3 +49,7 @@ def _rate(x: Any) -> float:
 Size = Spec(_size(1), "Size")
 Count = Spec(_size(0), "Count")
 Rate = Spec(_rate, "Rate")
+Real = Spec(lambda x: None if x is None else real("it", Float.get(x)), "Real")
+Bias = Spec(lambda x: None if x is None else bias_choice("it", x), "Bias")
+#: Unlike Bool, it reads no text.
+Flag = Spec(lambda x: x is not None and flag("it", x), "Flag")

@@ -5,11 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from .._blocks import make_norm
+from .._layers.blocks import make_norm
 from ..attention_registry import Bool, Choice, EventDispatcherInstance
-from ._option import Count, Option, Rate, Size
+from ._option import Bias, Count, Flag, Option, Rate, Real, Size
 from .attention_builders import BaseAttentionBuilder
 from .base import BaseBuilder
+
+# Programs had options of these names for their own types before the layers did.
+_MAY_BE_CLAIMED = {"causal", "bias", "qk_norm", "norm_eps", "rotary_base", "rotary_fraction"}
 
 
 def product(a: int | None, b: int | None) -> int | None:
@@ -31,9 +34,15 @@ class BaseTransformerBuilder(BaseBuilder):
     event_dispatcher = Option(EventDispatcherInstance, "")
     # These reach a layer class only once set, since a user's subclass may not accept them.
     n_kv_heads = Option(Size, None)
-    rotary = Option(Bool, False)
-    norm_first = Option(Bool, False)
+    rotary = Option(Flag, False)
+    norm_first = Option(Flag, False)
     normalization = Option(Choice(["layer", "rms"]), "layer")
+    causal = Option(Flag, False)
+    bias = Option(Bias, True)
+    qk_norm = Option(Flag, False)
+    norm_eps = Option(Real, None)
+    rotary_base = Option(Real, 10_000.0)
+    rotary_fraction = Option(Real, 1.0)
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
@@ -52,7 +61,19 @@ class BaseTransformerBuilder(BaseBuilder):
             value = getattr(self, name)
         elif name not in self._option_names():
             raise AttributeError(self._unknown_option(name))
+        elif name == "local_context":
+            value = self._keep_per_layer(name, value)
         self._share(name, value)
+
+    def _keep_per_layer(self, name: str, value: Any) -> Any:
+        """Keeps a list, to repeat over the layers. Returns what all layers then share."""
+        self._values.pop(name, None)
+        if not isinstance(value, (list, tuple)) or not value:
+            return value
+        for entry in value:
+            self._share(name, entry)  # This checks it.
+        self._values[name] = list(value)
+        return None
 
     def _option_names(self) -> set[str]:
         shared = (builder._option_names() for builder in self._attention_builders)
@@ -78,7 +99,18 @@ class BaseTransformerBuilder(BaseBuilder):
             self._size(name)
 
     def _if_set(self, *names: str) -> dict[str, Any]:
-        return {name: self._values[name] for name in names if self._values.get(name) is not None}
+        """Those of the layers' options that are set, and are no option of a program's own type."""
+        given = {name: self._values[name] for name in names if self._values.get(name) is not None}
+        return {name: x for name, x in given.items() if name not in self._claimed_options()}
+
+    def _claimed_options(self) -> set[str]:
+        claimed: set[str] = set()
+        for name in dir(type(self)):
+            if isinstance(option := getattr(type(self), name), AttentionType):
+                builder, types = getattr(self, option.side), getattr(self, name)
+                for kind in [types] if isinstance(types, str) else types:
+                    claimed |= builder._foreign_options(kind)
+        return claimed & _MAY_BE_CLAIMED
 
     def _attention_layer(
         self,
@@ -95,6 +127,8 @@ class BaseTransformerBuilder(BaseBuilder):
         d_keys = self._size(f"{prefix}query_dimensions")
         d_values = self._size(f"{prefix}value_dimensions")
         builder._offered = {"query_dimensions": d_keys, "event_dispatcher": self.event_dispatcher}
+        if contexts := self._values.get("local_context"):
+            builder._offered["local_context"] = contexts[index % len(contexts)]
         builder._offered_to_gates = {
             "model_dimensions": width,
             "n_heads": heads,
@@ -102,13 +136,19 @@ class BaseTransformerBuilder(BaseBuilder):
             "value_dimensions": d_values,
         }
         names = [attention_type] if isinstance(attention_type, str) else attention_type
+        attention = builder.get(names[index % len(names)])
+        if getattr(attention, "_takes_raw_heads", False):
+            keywords = {
+                name: x for name, x in keywords.items() if name not in ("rotary", "qk_norm")
+            }
         return layer_class(
-            builder.get(names[index % len(names)]),
+            attention,
             width,
             heads,
             d_keys=d_keys,
             d_values=d_values,
             event_dispatcher=self.event_dispatcher,
+            **self._if_set("bias"),
             **keywords,
         )
 
@@ -120,13 +160,13 @@ class BaseTransformerBuilder(BaseBuilder):
             self.dropout,
             self.activation,
             event_dispatcher=self.event_dispatcher,
-            **self._if_set("norm_first", "normalization"),
+            **self._if_set("norm_first", "normalization", "bias", "norm_eps"),
         )
 
-    def _stack(self, stack_class: Any, layers: list[nn.Module]) -> Any:
-        width = self._size("model_dimensions")
-        norm = make_norm(self.normalization, width) if self.final_normalization else None
-        return stack_class(layers, norm, event_dispatcher=self.event_dispatcher)
+    def _stack(self, stack_class: Any, layers: list[nn.Module], **keywords: Any) -> Any:
+        width, eps = self._size("model_dimensions"), self._if_set("norm_eps").get("norm_eps")
+        norm = make_norm(self.normalization, width, eps) if self.final_normalization else None
+        return stack_class(layers, norm, event_dispatcher=self.event_dispatcher, **keywords)
 
 
 def set_if_known(builder: BaseAttentionBuilder, name: str, value: Any) -> None:

@@ -5,15 +5,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .. import attention as _parallel  # noqa: F401 (importing registers the built-in types)
-from .._options import nearest_match
+from .._support.options import nearest_match
+from ..attention import InnerAttention
 from ..attention_registry import (
     AttentionRegistry,
     RecurrentAttentionRegistry,
     RecurrentCrossAttentionRegistry,
 )
 from ..attention_registry.registry import Registry
-from ..recurrent import attention as _recurrent  # noqa: F401
+from ..recurrent.attention.stepping import register_steps
 from .base import BaseBuilder
 
 
@@ -23,8 +23,8 @@ class BaseAttentionBuilder(BaseBuilder):
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._values: dict[str, Any] = {}
-        # What a transformer builder offers for unset options: to all types, and to gated ones.
-        self._offered: Mapping[str, Any] = {}
+        # What a transformer builder offers for unset options: to all types, and to sized ones.
+        self._offered: dict[str, Any] = {}
         self._offered_to_gates: Mapping[str, Any] = {}
 
     @property
@@ -61,12 +61,14 @@ class BaseAttentionBuilder(BaseBuilder):
 
     def _construct(self, name: str, wrapped: list[Any]) -> Any:
         attention, option_names = self._registry[name]
-        gated = self._offered_to_gates if getattr(attention, "needs_input", False) else {}
-        known = {**gated, **self._offered}
+        sized = hasattr(attention, "_own_defaults") or getattr(attention, "needs_input", False)
+        known = {**(self._offered_to_gates if sized else {}), **self._offered}
         options = {}
         for option in option_names:
             if option in self._values:
                 options[option] = self._values[option]
+                continue
+            if known.get(option) is None and option in getattr(attention, "_own_defaults", ()):
                 continue
             try:
                 options[option] = self._registry.validate_parameter(option, known.get(option))
@@ -74,6 +76,12 @@ class BaseAttentionBuilder(BaseBuilder):
                 raise ValueError(f"Cannot build {name!r}: {error}") from error
         _check_arity(name, attention, wrapped, options)
         return attention(*wrapped, **options)
+
+    def _foreign_options(self, attention_type: str) -> set[str]:
+        """The options of those classes in a type that are a program's own."""
+        entries = [self._registry[name] for name in re.split("[:,]", attention_type)]
+        foreign = [names for kind, names in entries if not _has_rule(kind)]
+        return set().union(*foreign)
 
     def _option_names(self) -> set[str]:
         return super()._option_names() | self._registry._specs.keys()
@@ -100,6 +108,10 @@ class BaseAttentionBuilder(BaseBuilder):
         return spec.get(None) if spec.check(None) else None
 
 
+def _has_rule(attention: Any) -> bool:
+    return getattr(attention, "attend", InnerAttention.attend) is not InnerAttention.attend
+
+
 def _check_arity(name: str, attention: Any, wrapped: list[Any], options: dict[str, Any]) -> None:
     try:
         inspect.signature(attention).bind(*wrapped, **options)
@@ -124,6 +136,7 @@ class RecurrentAttentionBuilder(BaseAttentionBuilder):
     """Inner self attentions for one token at a time."""
 
     def __init__(self) -> None:
+        register_steps()
         super().__init__(RecurrentAttentionRegistry)
 
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from .._options import nearest_match
+from .._support.options import flag, nearest_match
 
 _Builder = TypeVar("_Builder", bound="BaseBuilder")
 
@@ -30,6 +30,7 @@ class BaseBuilder:
         cls: type[_Builder], dictionary: Mapping[str, Any], strict: bool = True
     ) -> _Builder:
         """A builder with these options. An unknown name is a ValueError if `strict`."""
+        strict = strict is not None and flag("strict", strict)
         builder = cls()
         known = builder._option_names()
         for name, value in dictionary.items():

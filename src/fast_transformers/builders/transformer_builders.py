@@ -16,7 +16,7 @@ from ..transformers import (
     TransformerEncoder,
     TransformerEncoderLayer,
 )
-from ._option import Option, Size
+from ._option import Flag, Option, Size
 from ._transformer_base import AttentionType, BaseTransformerBuilder, product, set_if_known
 from .attention_builders import (
     AttentionBuilder,
@@ -35,7 +35,15 @@ __all__ = [
     "TransformerEncoderBuilder",
 ]
 
-_SELF_ONLY = ("n_kv_heads", "rotary")
+_SELF_ONLY = (
+    "n_kv_heads",
+    "rotary",
+    "rotary_base",
+    "rotary_fraction",
+    "causal",
+    "qk_norm",
+    "norm_eps",
+)
 _CROSS_SIZES = ("n_heads", "query_dimensions", "value_dimensions")
 
 
@@ -43,6 +51,7 @@ class BaseTransformerEncoderBuilder(BaseTransformerBuilder):
     """Builds an encoder from the classes that its hooks return."""
 
     attention_type = AttentionType("attention")
+    skip_padding = Option(Flag, False)
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,7 +66,9 @@ class BaseTransformerEncoderBuilder(BaseTransformerBuilder):
         """A new encoder."""
         self._check_sizes()
         layers = [self._layer(index) for index in range(self.n_layers)]
-        return self._stack(self._get_encoder_class(), layers)
+        kind = self._get_encoder_class()
+        reads_batches = not hasattr(kind, "prefill")
+        return self._stack(kind, layers, **(self._if_set("skip_padding") if reads_batches else {}))
 
     def _layer(self, index: int) -> Any:
         attention = self._attention_layer(
@@ -109,7 +120,7 @@ class RecurrentEncoderBuilder(BaseTransformerEncoderBuilder):
 class BaseTransformerDecoderBuilder(BaseTransformerBuilder):
     """Builds a decoder from the classes that its hooks return.
 
-    `rotary` and `n_kv_heads` apply to self attention only.
+    `causal`, `rotary`, `alibi`, `qk_norm` and `n_kv_heads` apply to self attention only.
     """
 
     self_attention_type = AttentionType("self_attention")
@@ -169,7 +180,7 @@ class BaseTransformerDecoderBuilder(BaseTransformerBuilder):
 
     def _share(self, name: str, value: Any) -> None:
         set_if_known(self.self_attention, name, value)
-        if name not in _SELF_ONLY:
+        if name not in ("n_kv_heads", "rotary", "alibi"):
             set_if_known(self.cross_attention, name, value)
         # To cross attention, n_heads is cross_n_heads if that is set, and so on.
         size = name.removeprefix("cross_")

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._operators.batched import one_gradient_at_a_time
 from ..functional import linear_attention
-from ..functional._layout import Layout
+from ..functional.layout import Layout
 
 
 def _scan(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -27,6 +28,7 @@ class CausalDotProduct(torch.autograd.Function):
         return _scan(Q, K, V).detach()
 
     @staticmethod
+    @one_gradient_at_a_time
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (x.to(grad.dtype) for x in ctx.saved_tensors)  # Autocast may have cast them.
         grad_q = _scan(grad, v, k)

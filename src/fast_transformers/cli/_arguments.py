@@ -1,6 +1,8 @@
 """The commands and their options. Nothing here imports torch."""
 
 import argparse
+import math
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,6 +12,7 @@ from .. import backends
 from ._terminal import BadArgument
 
 CAUSAL_TYPES = "full", "local", "causal-linear", "retention", "gated-linear", "delta"
+DEMO_TYPES = *CAUSAL_TYPES, "gated-deltanet", "kda", "gla", "mamba2"
 BIDIRECTIONAL_TYPES = "full", "local", "linear", "clustered", "improved-clustered", "reformer"
 DEMO_STEPS = 2200
 _DTYPES = "float32", "bfloat16", "float16", "float64"
@@ -33,6 +36,26 @@ def _whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     return convert
 
 
+def _real(most: float = math.inf) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            if 0 <= float(text) <= most and math.isfinite(float(text)):
+                return float(text)
+        except ValueError:
+            pass
+        limit = "up" if most == math.inf else f"to {most}"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 {limit}")
+
+    return convert
+
+
+def _text(text: str) -> str:
+    try:
+        return text.encode().decode()
+    except UnicodeError:
+        raise argparse.ArgumentTypeError("it has bytes that are no text in this locale") from None
+
+
 def _option(
     parser: argparse.ArgumentParser, flag: str, metavar: str, default: Any, about: str, **more: Any
 ) -> None:
@@ -50,11 +73,30 @@ def _option(
 def _add_demo(parser: argparse.ArgumentParser) -> None:
     option = partial(_option, parser)
     option("--text", "FILE", None, "a text file (default: Python's own manual)", type=Path)
-    option("--attention", "NAME", "causal-linear", "a causal type", choices=CAUSAL_TYPES)
+    option("--attention", "NAME", "causal-linear", "a causal type", choices=DEMO_TYPES)
     option("--length", "L", 2048, "the context, in bytes")
     steps = f"training steps (default: {DEMO_STEPS}, or fewer for a short text)"
     option("--steps", "N", None, steps, type=_whole(1))
     option("--seed", "S", 0, "for the weights, the data and the sample", type=_whole(0, 2**64 - 1))
+    option("--device", "D", "cpu", "a torch device")
+
+
+def _add_generate(parser: argparse.ArgumentParser) -> None:
+    option, argument = partial(_option, parser), parser.add_argument
+    model = "a folder, or a name on Hugging Face's hub"
+    argument("model", metavar="MODEL", type=os.path.expanduser, help=model)
+    prompt = "a message to a chat model, or a text for any other to continue"
+    argument("prompt", metavar="PROMPT", type=_text, help=prompt)
+    option("--system", "TEXT", None, "a system message for a chat model", type=_text)
+    argument("--raw", action="store_true", help="continue PROMPT, without the chat template")
+    option("--max-new-tokens", "N", 256, "the most tokens to generate")
+    temperature = "0 takes the likeliest token (default: 0, or 1 with --top-k or --top-p)"
+    option("--temperature", "T", None, temperature, type=_real())
+    option("--top-k", "K", None, "draw from the K likeliest tokens", type=_whole(1))
+    option("--top-p", "P", None, "draw from the likeliest that add up to P", type=_real(1))
+    option("--seed", "S", None, "for the draws (default: a fresh one)", type=_whole(0, 2**64 - 1))
+    dtype = "of the weights (default: float32, or that of save_pretrained)"
+    option("--dtype", "TYPE", None, dtype, choices=_DTYPES)
     option("--device", "D", "cpu", "a torch device")
 
 
@@ -88,6 +130,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         return commands.add_parser(name, help=summary, description=summary)
 
     _add_demo(command("demo", "Train a small byte-level language model, and sample from it."))
+    _add_generate(command("generate", "Stream the text of a language model, and give its speed."))
     _add_bench(command("bench", "Measure the time and memory of attention types beside SDPA."))
     command("info", "Show versions, threads and back ends.")
     return parser.parse_args(argv)

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from .. import backends
-from .._options import nearest_match
-from ..attention._masks import MaskError
+from .._layers.masks import MaskError
+from .._support.options import nearest_match
 from ..attention_registry import AttentionRegistry
 from ._arguments import BIDIRECTIONAL_TYPES, CAUSAL_TYPES
 from ._machine import backend_on, find_device

@@ -3,21 +3,24 @@
 import math
 import time
 from contextlib import nullcontext
-from itertools import islice
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from ..backends import use_backend
+from ..builders import TransformerEncoderBuilder
+from ..models import LanguageModel
 from ._arguments import DEMO_STEPS
 from ._machine import backend_on, find_device
 from ._memory import within_memory
-from ._model import BYTES, ByteModel
 from ._terminal import Failure, one_line, printable, progress_bar
 from ._text import python_manual, read_text
+from ._tokenizer import BYTES
 
+# Within a minute's arithmetic, a small model taking many steps learns the most.
+_WIDTH, _HEADS = 64, 2
 _TOKENS_PER_STEP = 2048  # A shorter context is made up for by a larger batch.
 _LEARNING_RATE, _WARM_UP_STEPS = 1e-2, 20
 _MOST_PASSES = 12  # After more, the model learns a short text by heart.
@@ -35,27 +38,63 @@ def run(
     training, held_out = (part.to(where) for part in split(data, length, name))
     steps = steps or min(DEMO_STEPS, math.ceil(_MOST_PASSES * len(training) / _TOKENS_PER_STEP))
     torch.manual_seed(seed)
-    model = ByteModel(attention).to(where)
+    model = byte_model(attention).to(where)
     parameters = sum(p.numel() for p in model.parameters())
     print(f"backend: {backend}")
     print(f"text: {one_line(name)}, read as {encoding}")
     print(f"bytes: {len(training):,} to train on, {len(held_out):,} held out")
-    print(f"model: {attention} attention, context {length:,}, {parameters:,} parameters")
+    print(
+        f"model: gated-deltanet, then {attention} attention, context {length:,}, "
+        f"{parameters:,} parameters"
+    )
 
     # Once asked for, the kernels cannot fall back unseen, so the first line is true.
     chosen = use_backend("native") if backend.startswith("native") else nullcontext()
     try:
         with chosen, within_memory(where):
-            speed = train(model, training, length, steps)
-            print(f"training: {steps:,} steps, {speed:,.0f} tokens per second")
+            trained = train(model, training, length, steps)
+            print(f"training: {steps:,} steps")
             bits = bits_per_byte(model.eval(), held_out, length)
             baseline = unigram_bits_per_byte(training, held_out)
             print(f"held-out bits per byte: {bits:.3f} (unigram baseline: {baseline:.3f})")
-            drawn = model.generate(held_out[None, -length:].long(), _TEMPERATURE)
-            sample = bytes(int(byte) for byte, _ in islice(drawn, _SAMPLE_BYTES))
+            sample, generated = continuation(model, held_out[-length:])
     except MemoryError as error:
         raise Failure(f"out of memory: try a --length below {length}") from error
-    print(f"sample, one token at a time:\n\n{printable(sample)}")
+    print(f"sample, one token at a time:\n\n{printable(sample)}\n")
+    print(
+        f"trained at {trained:,.0f} tokens per second, "
+        f"generated at {generated:,.0f} tokens per second"
+    )
+
+
+def byte_model(attention: str) -> LanguageModel:
+    """Two layers. The convolution and the decay of the first give word order to the second.
+
+    Linear attention averages over its whole context, and would need far longer to single out the
+    previous byte by itself.
+    """
+    builder = TransformerEncoderBuilder.from_kwargs(
+        attention_type=["gated-deltanet", attention],
+        n_layers=2,
+        n_heads=_HEADS,
+        query_dimensions=_WIDTH // _HEADS,
+        value_dimensions=_WIDTH // _HEADS,
+        feed_forward_dimensions=3 * _WIDTH,
+        activation="swiglu",
+        norm_first=True,
+        dropout=0.0,
+        attention_dropout=0.0,
+        local_context=256,
+    )
+    return LanguageModel(BYTES, builder.get())
+
+
+def continuation(model: LanguageModel, prompt: Tensor) -> tuple[bytes, float]:
+    """A sample, and its tokens per second once the prompt has been read."""
+    steps = model.stream(prompt[None], _SAMPLE_BYTES, _TEMPERATURE)
+    first, start = next(steps), time.perf_counter()
+    sample = bytes(byte for (byte,) in (first, *steps) if byte is not None)
+    return sample, (len(sample) - 1) / (time.perf_counter() - start)
 
 
 def split(data: bytes, length: int, name: str) -> tuple[Tensor, Tensor]:
@@ -70,7 +109,7 @@ def split(data: bytes, length: int, name: str) -> tuple[Tensor, Tensor]:
     return tokens[:-held_out], tokens[-held_out:]
 
 
-def train(model: ByteModel, text: Tensor, length: int, steps: int) -> float:
+def train(model: nn.Module, text: Tensor, length: int, steps: int) -> float:
     """Train on random windows of the text, and give the tokens per second."""
     windows = text.unfold(0, length + 1, 1)
     batch = _batch_size(length)
@@ -92,7 +131,7 @@ def train(model: ByteModel, text: Tensor, length: int, steps: int) -> float:
 
 
 @torch.no_grad()
-def bits_per_byte(model: ByteModel, text: Tensor, length: int) -> float:
+def bits_per_byte(model: nn.Module, text: Tensor, length: int) -> float:
     """The mean cost of every byte but the first, read in windows of `length`."""
     length = min(length, len(text) - 1)
     whole = text.unfold(0, length + 1, length)
@@ -112,7 +151,7 @@ def _batch_size(length: int) -> int:
     return max(_TOKENS_PER_STEP // length, 1)
 
 
-def _bits(model: ByteModel, windows: Tensor) -> Tensor:
+def _bits(model: nn.Module, windows: Tensor) -> Tensor:
     """Windows (N, L + 1) give the cost of each byte after their first: (N · L,)."""
     windows = windows.long()
     logits = model(windows[:, :-1]).flatten(0, 1)

@@ -1,5 +1,7 @@
 """What reaches the terminal: failures, progress, and text that came from elsewhere."""
 
+import re
+
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
@@ -23,6 +25,11 @@ def printable(data: bytes) -> str:
     """Any bytes as lines of text that cannot command a terminal."""
     lines = data.decode(errors="backslashreplace").expandtabs().split("\n")
     return "\n".join(map(one_line, lines))
+
+
+def harmless(text: str) -> str:
+    """Prose as it is, but for control codes other than tabs and line ends, which are spelt out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: one_line(code[0]), text)
 
 
 def progress_bar() -> Progress:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..functional._clustered import initial_centroids
-from ..functional._layout import Layout, check_range
-from ..functional._selection import hamming_kmeans
+from ..functional.clustered import initial_centroids
+from ..functional.layout import Layout, check_range
+from ..functional.selection import hamming_kmeans
 
 
 def cluster(

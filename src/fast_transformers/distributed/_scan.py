@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import functional
-from .._autocast import without_autocast
-from ..functional import _checks
-from ..functional._scan import _check_one_key_per_query
+from .._support.autocast import without_autocast
+from ..functional import checks
+from ..functional.checks import check_flags
 from ._exchange import even_split, to_heads, to_positions
 from ._shards import Group, Shards, agree, shared_errors
 
@@ -43,9 +43,10 @@ def linear_attention(
         functional.linear_attention, feature_map=feature_map, normalize=normalize, eps=eps
     )
     with shared_errors(group):
-        q, k, v = _checks.checked_qkv(q, k, v)
+        q, k, v = checks.checked_qkv(q, k, v)
+        check_flags(causal=causal)
         if causal:
-            _check_one_key_per_query(q, k, "causal attention across ranks")
+            checks.check_one_key_per_query(q, k, "causal attention across ranks")
         # Without decay the order of the keys is immaterial, and the state needs no queries.
         ordered = causal and log_decay is not None
         _, (memory, key_sum) = attend(
@@ -90,8 +91,8 @@ def delta_attention(
 ) -> Tensor:
     """This rank's part of `functional.delta_attention` on the joined shards.
 
-    q (N,L,H,E), k (N,L,G,E), v (N,L,G,D), beta and log_decay (N,L,G) and key_mask (N,L) are this
-    rank's shards. The traffic does not depend on the length.
+    q (N,L,H,E), k (N,L,G,E), v (N,L,G,D), beta (N,L,G), log_decay (N,L,G) or (N,L,G,E) and
+    key_mask (N,L) are this rank's shards. The traffic does not depend on the length.
     """
     attend = partial(
         functional.delta_attention,
@@ -101,8 +102,8 @@ def delta_attention(
         normalize_qk=normalize_qk,
     )
     with shared_errors(group):
-        q, k, v = _checks.checked_qkv(q, k, v)
-        _check_one_key_per_query(q, k, "the delta rule")
+        q, k, v = checks.checked_qkv(q, k, v)
+        checks.check_one_key_per_query(q, k, "the delta rule")
         batch, _, key_heads, width = k.shape
         # Columns of the state evolve apart: [I, 0] with the values [0, v] ends as [M, B].
         start = torch.eye(width, width + v.shape[3], device=k.device, dtype=k.dtype)

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import functional
-from ..functional import _checks
-from ..functional._scan import _check_one_key_per_query
-from ..functional._weights import repeat_heads
+from ..functional import checks
+from ..functional.weights import repeat_heads
 from ._exchange import even_split, to_heads, to_positions, with_halo
 from ._shards import Group, agree, shared_errors
 
@@ -23,6 +22,9 @@ def softmax_attention(
     key_mask: Tensor | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi: Tensor | None = None,
     group: Group = None,
 ) -> Tensor:
     """This rank's part of `functional.softmax_attention` on the joined shards.
@@ -34,14 +36,21 @@ def softmax_attention(
     `window` count positions in the whole sequence.
     """
     attend = partial(
-        functional.softmax_attention, causal=causal, window=window, scale=scale, dropout=dropout
+        functional.softmax_attention,
+        causal=causal,
+        window=window,
+        scale=scale,
+        dropout=dropout,
+        softcap=softcap,
+        sinks=sinks,
+        alibi=alibi,
     )
     with shared_errors(group):
-        q, k, v = _checks.checked_qkv(q, k, v)
-        key_mask = _checks.checked_key_mask(key_mask, k)
+        q, k, v = checks.checked_qkv(q, k, v)
+        key_mask = checks.checked_key_mask(key_mask, k)
         attend(q[:, :0], k[:, :0], v[:, :0])  # Checks the options.
         if window is not None:
-            _check_one_key_per_query(q, k, "a window across ranks")
+            checks.check_one_key_per_query(q, k, "a window across ranks")
     shards = agree(group, q, k, key_mask, v=v, **attend.keywords)
     if shards.padded and key_mask is None:
         key_mask = k.new_ones(k.shape[:2], dtype=torch.bool)
@@ -63,11 +72,15 @@ def softmax_attention(
     if key_mask is not None:
         one_each = key_mask.byte()[:, :, None].expand(-1, -1, ranks)
         key_mask = to_heads(one_each, shards.keys, [1] * ranks, shards)[:, :, 0].bool()
+    scores = {"sinks": sinks, "alibi": alibi}
+    per_head = {name: x.split(heads)[shards.rank] for name, x in scores.items() if x is not None}
     if heads[shards.rank]:
-        output = attend(q, k, v, key_mask=key_mask)
+        output = attend(q, k, v, key_mask=key_mask, **per_head)
     else:
         # More ranks than heads. The sums keep this one in the backward pass.
-        output = q.new_empty(*q.shape[:3], v.shape[3]) + q.sum() + k.sum() + v.sum()
+        output = q.new_empty(*q.shape[:3], v.shape[3])
+        for x in q, k, v, *per_head.values():
+            output = output + x.sum()
     return to_positions(output, shards.queries, heads, shards)
 
 

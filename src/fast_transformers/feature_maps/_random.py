@@ -1,14 +1,22 @@
 """What all random feature maps share: the matrix omega, and when it is drawn."""
 
-import math
 import random
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._autocast import without_autocast
-from .._options import whole_number
+from .._support.autocast import without_autocast
+from .._support.options import whole_number
+from .._support.torch_internals import (
+    after_backward,
+    in_checkpoint,
+    is_eager,
+    is_exporting,
+    recomputing_node,
+    without_dispatch_modes,
+)
+from ._history import History, Source, not_recomputed
 from .base import FeatureMap
 
 
@@ -57,35 +65,92 @@ class RandomFeatureMap(FeatureMap):
         self._calls = 0  # Modulo redraw, so that compiled code sees few values.
         self._seeded_calls = {"train": 0, "eval": 0}
         self._loaded: Tensor | None = None  # Stands in for a seed's first draw.
+        self._history = History()
 
     def new_feature_map(self, device: torch.device | str) -> None:
         """Replace omega on calls 0, redraw, 2·redraw, ..., unless in deterministic eval."""
         if self.deterministic_eval and not self.training:
             self._draw_once(device)
-            return
-        # Activation checkpointing repeats a forward during the backward pass. That is the last
-        # call over again, with the same random state, so it must not count.
-        repeated = not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
-        if self.seed is not None:
-            mode = "train" if self.training else "eval"
-            self._seeded_calls[mode] += not repeated
-            number = (self._seeded_calls[mode] - 1) // self.redraw
-            if number == 0 and self._loaded is not None:
-                self.omega = self._loaded.to(device, self.omega.dtype)
-            else:
-                self.omega = self._draw(device, (mode, number))
+        elif is_eager():
+            self._advance_or_repeat(device)
+        elif self.seed is not None and torch.compiler.is_dynamo_compiling():
+            torch.compiler.disable(self._advance_or_repeat)(device)  # No graph holds a generator.
         else:
-            self._calls = (self._calls + (0 if repeated else 1)) % self.redraw
-            if self._calls == 1 % self.redraw:
-                self.omega = self._draw(device)
+            self.omega = self._omega_from(self._advance(), device)
+            if self.redraw > 1 and torch.compiler.is_dynamo_compiling() and not is_exporting():
+                self.omega = not_recomputed(self.omega)
+
+    def _advance(self) -> Source:
+        """Count a call, and say where its omega comes from."""
         self._drawn = True
+        if self.seed is None:
+            self._calls = (self._calls + 1) % self.redraw
+            return None if self._calls == 1 % self.redraw else self.omega
+        mode = "train" if self.training else "eval"
+        self._seeded_calls[mode] += 1
+        return mode, (self._seeded_calls[mode] - 1) // self.redraw
+
+    def _omega_from(self, source: Source, device: torch.device | str) -> Tensor:
+        if isinstance(source, Tensor):
+            return source
+        if source is not None and source[1] == 0 and self._loaded is not None:
+            return self._loaded.to(device, self.omega.dtype)
+        return self._draw(device, source)
+
+    def _advance_or_repeat(self, device: torch.device | str) -> None:
+        """A recomputation runs the same operators as its call did, and counts for nothing."""
+        node, history = recomputing_node(), self._history
+        if node is None:
+            self._restore()
+        # Where every call draws from torch's generator, omega itself serves as the ticket.
+        fresh = self._draw(device) if self.seed is None and self.redraw == 1 else None
+        ticket = _ticket(fresh)
+        if node is None:
+            source = self._advance()
+            history.record(ticket, source)
+        else:
+            source = history.recall(ticket, node)
+            if history.borrower is None:
+                history.present = self.omega
+            history.borrower = node
+            after_backward(self._restore)
+        self.omega = self._omega_from(source, device) if fresh is None else fresh
+
+    def _restore(self) -> None:
+        """Put back the omega that a recomputation set aside."""
+        history = self._history
+        if history.present is not None:
+            self.omega, history.present, history.borrower = history.present, None, None
+
+    def _check_recomputed_use(self) -> None:
+        """Later recurrent steps and deterministic eval take no ticket: they use omega as it is."""
+        node = recomputing_node()
+        if node is None or node != self._history.borrower:
+            self._restore()
+            if node is not None and node < self._history.since:
+                raise RuntimeError(
+                    "A forward is being recomputed, but its random features have been redrawn "
+                    "since. Run its backward before the feature map starts another sequence."
+                )
 
     def _draw_once(self, device: torch.device | str) -> None:
-        if not self._drawn:
-            # In place, and only over zeros: a mirrored model shares the tensor.
-            fresh = self._draw(device).to(self.omega.device)
-            self.omega.copy_(torch.where(self.omega.any(), self.omega, fresh))
-            self._drawn = True
+        if not is_eager():
+            if not self._drawn:
+                self._fill(self._draw("cpu"))
+        elif not self._drawn:
+            self._history.before_first_draw = torch.get_rng_state()
+            # Selective checkpointing must not see operators that no recomputation will run.
+            with without_dispatch_modes():
+                self._fill(self._draw("cpu"))
+        elif recomputing_node() is not None and self._history.before_first_draw is not None:
+            with without_dispatch_modes():
+                if torch.equal(torch.get_rng_state(), self._history.before_first_draw):
+                    self._draw("cpu")  # Whatever draws next must find the state that it did then.
+
+    def _fill(self, fresh: Tensor) -> None:
+        # In place, and only over zeros: a mirrored model shares the tensor.
+        self.omega.copy_(torch.where(self.omega.any(), self.omega, fresh.to(self.omega.device)))
+        self._drawn = True
 
     def _draw(self, device: torch.device | str, occasion: tuple[str, int] | None = None) -> Tensor:
         """A new omega. With a seed it depends on the seed and the occasion, and nothing else."""
@@ -111,13 +176,25 @@ class RandomFeatureMap(FeatureMap):
                 f"The input is {x.shape[-1]} wide, but the feature map was built with "
                 f"query_dimensions={self.omega.shape[0]}. Give it the width of one head."
             )
+        if is_eager():
+            self._check_recomputed_use()
         dtype = torch.promote_types(x.dtype, torch.float32)
         with without_autocast(x):
-            return x.to(dtype) @ (self.omega.to(dtype) * math.sqrt(self.softmax_temp))
+            u: Tensor = x.to(dtype) @ (self.omega.to(dtype) * self.softmax_temp**0.5)
+        return u
+
+    def _upgrade(self) -> None:
+        self._history = History()
+        if not hasattr(self, "_drawn"):  # Idiap's library counts from -1, without end.
+            self._drawn = self._calls >= 0
+            self._calls = (self._calls + 1) % self.redraw
+            self._seeded_calls = {"train": 0, "eval": 0}
+            self._loaded = None
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
+        self._restore()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if prefix + "omega" in state_dict and not self.omega.is_meta:
             # Loading counts as a draw, unless the saved model had not drawn yet.
@@ -125,3 +202,10 @@ class RandomFeatureMap(FeatureMap):
             self._calls = int(self._drawn) % self.redraw
             self._seeded_calls = dict.fromkeys(self._seeded_calls, int(self._drawn))
             self._loaded = self.omega if self._drawn and self.seed is not None else None
+
+
+def _ticket(omega: Tensor | None) -> object:
+    """Random numbers that tell one call from the others: some of a fresh omega, or a new one."""
+    numbers = torch.randint(2**62, (1,), device="cpu") if omega is None else omega
+    # Only a checkpoint needs the values, and reading them would wait for a GPU.
+    return numbers.flatten()[:8].tolist() if in_checkpoint() and not numbers.is_meta else None

@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._shortcuts import is_stock
+from .._support.configured import Configured
+from .._support.shortcuts import is_stock
 
 
-class FeatureMap(nn.Module):
+class FeatureMap(Configured):
     """Maps queries and keys (..., query_dims) to features (..., F).
 
     Subclasses supply `new_feature_map` and `forward`.
@@ -68,7 +69,9 @@ class ActivationFunctionFeatureMap(FeatureMap):
 
 def _elu_plus_one(x: Tensor) -> Tensor:
     # Adding 1 to elu(x) would cancel: in bfloat16 it gives exactly 0 from x = -7 down.
-    return torch.relu(x) + x.clamp(max=0).exp().to(x.dtype)
+    # x.clamp(max=0) has no gradient at 0 from torch 2.14 on.
+    positive = torch.relu(x)
+    return positive + (x - positive).exp().to(x.dtype)
 
 
 elu_feature_map = ActivationFunctionFeatureMap.factory(_elu_plus_one)
@@ -76,14 +79,9 @@ elu_feature_map = ActivationFunctionFeatureMap.factory(_elu_plus_one)
 
 
 def is_plain_elu(module: object) -> bool:
-    """Whether a fused elu(x) + 1 can stand in for `module` without anybody noticing.
-
-    A subclass, a hook or a method replaced on the instance all need the module to be called.
-    """
+    """Whether a fused elu(x) + 1 can stand in for `module` without anybody noticing."""
+    methods = "new_feature_map", "forward_queries", "forward_keys"
     return (
-        is_stock(module, ActivationFunctionFeatureMap)
+        is_stock(module, ActivationFunctionFeatureMap, *methods)
         and module.activation_function is _elu_plus_one
-        and "forward_queries" not in module.__dict__
-        and "forward_keys" not in module.__dict__
-        and "new_feature_map" not in module.__dict__
     )

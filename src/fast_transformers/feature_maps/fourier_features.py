@@ -4,12 +4,13 @@ Below, t is softmax_temp, x' = √t·x, u = x'·omega and n is the stored n_dims
 """
 
 import math
+import warnings
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .._options import whole_number
+from .._support.options import whole_number
 from ._random import RandomFeatureMap, orthogonal_matrix
 
 
@@ -35,6 +36,9 @@ class RandomFourierFeatures(RandomFeatureMap):
             drawing from torch's generator. Processes of a distributed run then agree on it without
             communicating. Training and eval calls are counted apart, so one process may validate
             alone.
+
+    A recomputation by activation checkpointing gets the omega of the call that it repeats. To be
+    known again, a call with a seed or with redraw above 1 takes one number from torch's generator.
     """
 
     def forward(self, x: Tensor) -> Tensor:
@@ -99,6 +103,15 @@ class Favor(RandomFourierFeatures):
             seed=seed,
         )
         self.stabilize = stabilize
+
+    def _upgrade(self) -> None:
+        if self.stabilize and not hasattr(self, "_drawn"):
+            warnings.warn(
+                "This Favor(stabilize=True) was saved by Idiap's library, which shifts features by "
+                "a maximum over all positions. Here each stands alone, so outputs differ.",
+                stacklevel=2,
+            )
+        super()._upgrade()
 
     def forward(self, x: Tensor) -> Tensor:
         u = self._project(x)

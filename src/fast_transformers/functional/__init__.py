@@ -5,7 +5,14 @@ width. Tensors may have any strides. G divides H: query head h uses key head h /
 A query with no allowed key gives zeros and zero gradients.
 """
 
-from ._scan import delta_attention, linear_attention
-from ._softmax import softmax_attention
+from .delta import delta_attention
+from .linear import linear_attention
+from .sdpa import scaled_dot_product_attention
+from .softmax import softmax_attention
 
-__all__ = ["delta_attention", "linear_attention", "softmax_attention"]
+__all__ = [
+    "delta_attention",
+    "linear_attention",
+    "scaled_dot_product_attention",
+    "softmax_attention",
+]

@@ -5,14 +5,19 @@ state it is given, so one state can be continued in several ways.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from .._blocks import DecoderBlock, EncoderBlock, Stack
-from ..attention._masks import MaskLike
-from ._fused_step import fused_step
-from ._steps import memory_lengths, prefill, real_tokens, state_or_memory
+from .. import transformers as parallel
+from .._layers.blocks import DecoderBlock, EncoderBlock, Stack
+from .._layers.masks import MaskLike
+from .._layers.replay import replayed
+from .._support.torch_internals import is_eager
+from .steps import PADDING, memory_lengths, prefill, real_tokens, state_or_memory
+from .twin import Follower, twin_of
 
 __all__ = [
     "RecurrentTransformerDecoder",
@@ -22,14 +27,16 @@ __all__ = [
 ]
 
 
+@twin_of(parallel.TransformerEncoderLayer)
 class RecurrentTransformerEncoderLayer(EncoderBlock):
     """TransformerEncoderLayer, token by token. Its state is that of its attention."""
 
     def forward(self, x: Tensor, state: Any = None, memory: Any = None) -> tuple[Tensor, Any]:
         """One step. `memory` is a deprecated name for `state`."""
         state = state_or_memory(state, memory)
-        if fused := fused_step(self, x, state):
-            return fused
+        return replayed(self, self._step, x, state) or self._step(x, state)
+
+    def _step(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
         norm = self.norm1
         y = self._branch(norm, x)
         y, state = self.attention(y, y, y, state)
@@ -44,6 +51,7 @@ class RecurrentTransformerEncoderLayer(EncoderBlock):
         return self._feed_forward(self.norm2, self._join(self.norm1, x, y)), state
 
 
+@twin_of(parallel.TransformerDecoderLayer)
 class RecurrentTransformerDecoderLayer(DecoderBlock):
     """TransformerDecoderLayer, token by token. Its state is [self state, cross state]."""
 
@@ -81,6 +89,12 @@ class RecurrentTransformerDecoderLayer(DecoderBlock):
 
 
 class _RecurrentStack(Stack):
+    _follower: Follower | None = None  # Set by to_recurrent.
+
+    def _follow(self) -> None:
+        if not is_compiling() and self._follower is not None:
+            self._follower.follow()
+
     def _through_layers(
         self,
         x: Tensor,
@@ -100,6 +114,7 @@ class _RecurrentStack(Stack):
         return self._finish(x), new_state
 
 
+@twin_of(parallel.TransformerEncoder)
 class RecurrentTransformerEncoder(_RecurrentStack):
     """A causal TransformerEncoder, token by token. Its state is a list with an entry per layer."""
 
@@ -108,6 +123,10 @@ class RecurrentTransformerEncoder(_RecurrentStack):
     ) -> tuple[Tensor, list[Any]]:
         """One step: x is (N, d_model). `memory` is a deprecated name for `state`."""
         state = state_or_memory(state, memory)
+        self._follow()
+        return replayed(self, self._step, x, state) or self._step(x, state)
+
+    def _step(self, x: Tensor, state: Sequence[Any] | None) -> tuple[Tensor, list[Any]]:
         return self._through_layers(x, state, lambda layer, x, entry: layer(x, entry))
 
     def prefill(
@@ -123,12 +142,14 @@ class RecurrentTransformerEncoder(_RecurrentStack):
         Returns:
             The (N, L, d_model) outputs, and the state after each sample's last real token.
         """
+        self._follow()
         real = real_tokens(length_mask, x)
         return self._through_layers(
             x, state, lambda layer, x, entry: prefill(layer, (x,), (), entry, real)
         )
 
 
+@twin_of(parallel.TransformerDecoder)
 class RecurrentTransformerDecoder(_RecurrentStack):
     """A causal TransformerDecoder, token by token. Its state is a list with an entry per layer."""
 
@@ -140,6 +161,16 @@ class RecurrentTransformerDecoder(_RecurrentStack):
         state: Sequence[Any] | None = None,
     ) -> tuple[Tensor, list[Any]]:
         """One step: x is (N, d_model). `memory` (N, S, width) is projected on the first only."""
+        self._follow()
+        if state is not None and is_eager() and _adds_nothing(memory_length_mask, state):
+            step = partial(self._step, None, None)
+            if result := replayed(self, step, x, state):
+                return result
+        return self._step(memory, memory_length_mask, x, state)
+
+    def _step(
+        self, memory: Tensor | None, memory_length_mask: MaskLike, x: Tensor, state: Any
+    ) -> tuple[Tensor, list[Any]]:
         return self._through_layers(
             x,
             state,
@@ -158,8 +189,30 @@ class RecurrentTransformerDecoder(_RecurrentStack):
         length_mask: MaskLike = None,
     ) -> tuple[Tensor, list[Any]]:
         """Read a prompt, (N, L, d_model), as RecurrentTransformerEncoder.prefill does."""
+        self._follow()
         real = real_tokens(length_mask, x)
         context = (memory, memory_length_mask)
         return self._through_layers(
             x, state, lambda layer, x, entry: prefill(layer, (x,), context, entry, real)
         )
+
+
+def _adds_nothing(lengths: MaskLike, state: Any) -> bool:
+    """Whether a memory's mask is missing, or says what a decoder's state remembers."""
+    if lengths is None:
+        return True
+    try:
+        # The sums of linear attention, whose second is 3-D, never read the mask again.
+        keys = [cross[0] for _, cross in state if cross[1].dim() == 4]
+        real = real_tokens(lengths, keys[0]) if keys else None
+        remembered = [getattr(x, PADDING) for x in keys]
+    except (
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ):  # The layers will say what is wrong.
+        return False
+    return all(
+        x is real or (x is not None and real is not None and x.equal(real)) for x in remembered
+    )

@@ -7,30 +7,63 @@ from typing import Any
 import torch
 
 from ..calls import KMeans
-from . import _library
-from ._dense import ACTIVATIONS, FEW_ROWS, EncoderStep, add_norm, encoder_step, linear
-from ._kernels import hash_bits, kmeans, scan, scan_backward, softmax, softmax_backward, top_keys
+from . import _library, _scan, _softmax
+from ._arguments import packed_calls
+from ._convolution import convolution, convolution_backward
+from ._dense import (
+    FEW_ROWS,
+    activate,
+    activate_backward,
+    linear,
+    norm,
+    norm_backward,
+    outruns_torch,
+    torch_is_tuned,
+)
+from ._plan import Plan, record_plan
+from ._program import ADDRESS, SCRATCH, SIZES, STRIDES, Patch, Program, run_kernel
+from ._rotary import rotate
+from ._scan import scan, scan_backward
+from ._selection import hash_bits, kmeans, top_keys
+from ._softmax import softmax, softmax_backward
 
 __all__ = [
-    "ACTIVATIONS",
+    "ADDRESS",
     "FEW_ROWS",
     "LONGEST",
-    "EncoderStep",
-    "add_norm",
-    "encoder_step",
+    "SCRATCH",
+    "SERVES",
+    "SIZES",
+    "STRIDES",
+    "Patch",
+    "Plan",
+    "Program",
+    "activate",
+    "activate_backward",
+    "convolution",
+    "convolution_backward",
     "hash_bits",
     "instruction_set",
     "kmeans",
     "linear",
+    "norm",
+    "norm_backward",
+    "outruns_torch",
+    "packed_calls",
+    "record_plan",
     "refusal",
+    "rotate",
+    "run_kernel",
     "scan",
     "scan_backward",
     "softmax",
     "softmax_backward",
     "top_keys",
+    "torch_is_tuned",
     "unavailable",
 ]
 
+SERVES = {"softmax": _softmax.SERVES, "scan": _scan.SERVES}
 LONGEST = 2**31 - 2**10  # Positions travel in 32-bit lanes, a whole tile at a time.
 
 

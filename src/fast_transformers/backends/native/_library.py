@@ -1,44 +1,32 @@
-"""Finds the compiled kernels, picks an instruction set, and passes arguments across."""
+"""Finds the compiled kernels, picks an instruction set, and calls them."""
 
 import ctypes
 import os
-import struct
+import re
 import sys
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
 
-Argument = Tensor | int | float | None
+from ._arguments import Layout
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
-DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 4, torch.int64: 5}
-
-# `Tensor` in csrc/tensor.h: a pointer, a dtype, four sizes and four strides. By number of axes.
-_PACK_TENSOR = [struct.Struct("=Qq" + 2 * f"{n}q{8 * (4 - n)}x").pack for n in range(5)]
-_ABSENT = _PACK_TENSOR[0](0, 0)
-_pack_int, _pack_float = struct.Struct("=q").pack, struct.Struct("=d").pack
-_LARGEST_SIZE = 1 << 60  # Of an expanded axis. The kernels add sizes and round them up in 64 bits.
 _OUT_OF_MEMORY = 1
 _WITH_BFLOAT16 = 3
+_STALE = "The native kernels are of another version. Reinstall the package."
 
 
 class Unavailable(Exception):
     """The kernels cannot run here. The message gives the cause and the cure."""
 
 
-def _pack(x: Argument) -> bytes:
-    if x is None:
-        return _ABSENT
-    if isinstance(x, (int, float)):
-        return _pack_int(x) if isinstance(x, int) else _pack_float(x)
-    pointer, shape, strides = x.data_ptr(), x.shape, x.stride()
-    if not pointer and x.numel():
-        raise RuntimeError(f"A tensor of shape {tuple(shape)} has no memory behind it.")
-    if shape and max(shape) > _LARGEST_SIZE:
-        raise MemoryError(f"No kernel can allocate working memory for the shape {tuple(shape)}.")
-    return _PACK_TENSOR[len(strides)](pointer, DTYPES[x.dtype], *shape, *strides)
+def _first_error(log: str) -> str:
+    """The line of a failed build's output that says why, or else its last lines."""
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    errors = (line for line in lines if re.search(r"\berror( \w+)?:", line, re.IGNORECASE))
+    return next(errors, " / ".join(lines[-2:]))
 
 
 def _load(instruction_set: str) -> ctypes.CDLL:
@@ -49,6 +37,11 @@ def _load(instruction_set: str) -> ctypes.CDLL:
                 return ctypes.CDLL(str(path))
             except OSError as error:
                 raise Unavailable(f"{error}; reinstall the package on this machine") from error
+        if (log := Path(folder, "failed_build.log")).exists():  # See cmake/try_build.cmake.
+            raise Unavailable(
+                f"its kernels failed to compile: {_first_error(log.read_text(errors='replace'))} "
+                f"(the rest is in {log}); fix that, then reinstall it with pip's --no-cache-dir"
+            )
     raise Unavailable(
         "the package was installed without a working C++17 compiler; "
         "install GCC or Clang, then reinstall it with pip's --no-cache-dir"
@@ -56,7 +49,7 @@ def _load(instruction_set: str) -> ctypes.CDLL:
 
 
 def _instruction_level() -> int:
-    """See csrc/cpu.cpp."""
+    """See csrc/core/cpu.cpp."""
     return int(_load("baseline").ft_instruction_level())
 
 
@@ -67,14 +60,30 @@ class Build:
         self.name = instruction_set
         self._library = _load(instruction_set)
         self.has_pair_dots = instruction_set == "avx512" and _instruction_level() >= _WITH_BFLOAT16
+        self._layouts: dict[str, Layout] = {}
 
-    def run(self, kernel: str, *arguments: Argument) -> None:
-        packed = b"".join(map(_pack, arguments))
+    def layout(self, kernel: str) -> Layout:
+        if kernel not in self._layouts:
+            try:
+                describe = getattr(self._library, f"ft_{kernel}_fields")
+            except AttributeError:
+                raise RuntimeError(_STALE) from None
+            describe.restype = ctypes.c_char_p
+            self._layouts[kernel] = Layout(kernel, describe().decode())
+        return self._layouts[kernel]
+
+    def run(self, kernel: str, /, **fields: Any) -> None:
+        """Calls a kernel with every field of its struct but `threads`, which is torch's count.
+
+        A `plan` among the fields supplies those that are missing.
+        """
+        fields["threads"] = torch.get_num_threads()
+        packed = (fields.get("plan") or self.layout(kernel)).pack(fields)
         status = getattr(self._library, "ft_" + kernel)(packed, len(packed))
         if status == _OUT_OF_MEMORY:
             raise MemoryError(f"The native {kernel} kernel could not allocate its working memory.")
         if status:
-            raise RuntimeError("The native kernels are of another version. Reinstall the package.")
+            raise RuntimeError(_STALE)
 
 
 def supported_builds() -> tuple[str, ...]:

@@ -1,19 +1,26 @@
 """Every operator in plain PyTorch, for any device and dtype, in memory linear in the length."""
 
 from ._autograd import differentiate, flagged
+from ._convolution import convolution, convolution_backward
+from ._dense import activate, norm, swiglu
 from ._scan import scan, scan_backward
 from ._selection import hash_bits, kmeans, top_keys
 from ._softmax import softmax, softmax_backward, softmax_weights
 
 __all__ = [
+    "activate",
+    "convolution",
+    "convolution_backward",
     "differentiate",
     "flagged",
     "hash_bits",
     "kmeans",
+    "norm",
     "scan",
     "scan_backward",
     "softmax",
     "softmax_backward",
     "softmax_weights",
+    "swiglu",
     "top_keys",
 ]

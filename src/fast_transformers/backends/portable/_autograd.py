@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._autocast import without_autocast
+from ..._support.autocast import without_autocast
 
 
 def flagged(fields: Sequence[Any], needed: Sequence[bool]) -> list[Tensor]:
@@ -15,7 +15,7 @@ def flagged(fields: Sequence[Any], needed: Sequence[bool]) -> list[Tensor]:
     return list(compress(fields, needed))
 
 
-def differentiate(
+def pull_back(
     forward: Callable[[Any], Sequence[Tensor]],
     call: Any,
     gradients: Sequence[Tensor | None],
@@ -45,3 +45,26 @@ def differentiate(
         )
     # A copy, since autograd may hand back a cotangent itself, and an operator may not.
     return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
+
+
+def differentiate(
+    forward: Callable[[Any], Sequence[Tensor]],
+    call: Any,
+    gradients: Sequence[Tensor | None],
+    needed: Sequence[bool],
+) -> list[Tensor]:
+    """`pull_back`, where in an attention a query without a gradient is padding."""
+    if gradients[0] is None or not hasattr(call, "q"):
+        return pull_back(forward, call, gradients, needed)
+    idle = (gradients[0] == 0).all(3, keepdim=True)
+    if getattr(call, "return_lse", False) and gradients[1] is not None:
+        idle = idle & (gradients[1] == 0)[..., None]
+    twice = torch.is_grad_enabled()
+
+    def without_idle_queries(call: Any) -> Sequence[Tensor]:
+        # A second derivative may still need their values. Autograd cannot save `idle` itself
+        # if that was made under inference mode.
+        dropped = idle & ~call.q.isfinite() if twice else idle.clone()
+        return forward(call._replace(q=torch.where(dropped, 0, call.q)))
+
+    return pull_back(without_idle_queries, call, gradients, needed)

@@ -2,24 +2,31 @@
 
 Within a chunk, queries meet keys as in softmax attention; between chunks they meet through the
 state. The key sum rides along as the state's response to one more value, which is always 1.
-Tensors here are (N, G, [R,] chunks, chunk length, width), with R queries per key head.
+A GPU takes all chunks in one pass, and a CPU as many as fit its cache.
+
+Tensors here are (chunks, N, G, R, chunk length, width), and states (N, G, 1, E, D). R is the number
+of query heads per key head for queries, and 1 for the rest.
 """
 
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._autocast import without_autocast
-from ..._tracing import exporting_onnx
-from ..calls import NORM_EPSILON, Scan, accumulation_dtype, sequences
+from ..._support import devices
+from ..._support.autocast import without_autocast
+from ..._support.torch_internals import exporting_onnx
+from ..calls import NORM_EPSILON, Scan, accumulation_dtype
 from ._autograd import differentiate
+from ._carry import Carried, Restarts, Writes, carry
+from ._chunk_keys import chunk_keys
+from ._packing import PER_TOKEN, Packing
 
 _CHUNK = 64
-_GATED_CHUNK = 16  # A gate per channel makes a chunk × chunk × E tensor.
+_CPU_ELEMENTS = 1 << 19  # Of the queries in one pass.
 _FIXED_LENGTH_ONLY = (
     "Attention with gates exports to ONNX at a fixed length, or as a recurrent step."
 )
@@ -27,154 +34,196 @@ _FIXED_LENGTH_ONLY = (
 
 def _features(x: Tensor, feature: str) -> Tensor:
     if feature == "elu":  # exp(x) itself, since elu(x) + 1 cancels for very negative x
-        return torch.where(x > 0, x + 1, x.clamp(max=0).exp())
+        positive = x.relu()  # A clamp has no gradient at 0 from torch 2.14 on.
+        return (x - positive).exp() + positive
     if feature == "unit":
         return x * (x.square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt()
     return x
 
 
-class _Decay(NamedTuple):
-    """Products of decays within each chunk. The last axis is 1, or E for a gate per channel."""
-
-    between: Tensor  # (..., i, j, ·): from after token j to after token i; 0 if j > i
-    from_start: Tensor  # (..., i, ·)
-    to_end: Tensor  # (..., j, ·)
-    across: Tensor  # (..., ·, 1)
-
-    @classmethod
-    def of(cls, log_decay: Tensor) -> "_Decay":
-        positions = torch.arange(log_decay.shape[-2], device=log_decay.device)
-        lag = (positions[:, None] - positions)[..., None]
-        # Summed afresh from each j: a difference of running sums loses digits to strong decay.
-        between = torch.where(lag > 0, log_decay.unsqueeze(-2), 0).cumsum(-3).exp() * (lag >= 0)
-        from_start = log_decay.cumsum(-2).exp()
-        return cls(between, from_start, between[..., -1, :, :], from_start[..., -1, :, None])
-
-
-def _affinities(q: Tensor, k: Tensor, decay: _Decay | None) -> Tensor:
-    """q_i·k_j, decayed from j to i, for j ≤ i in each chunk. q has the axis R."""
-    k = k.unsqueeze(2)
-    if decay is None:
-        return (q @ k.mT).tril()
-    between = decay.between.unsqueeze(2)
-    if between.shape[-1] == 1:
-        return ((q @ k.mT) * between[..., 0]).tril()
-    return ((between * k.unsqueeze(-3)) @ q.unsqueeze(-1))[..., 0].tril()
-
-
 def _solve(system: Tensor, sides: Tensor) -> Tensor:
     """u such that u_i + Σ_{j<i} system_ij u_j = sides_i."""
     if not exporting_onnx():
+        # Transposed, the rows lie in memory as the solver wants its columns.
         solved: Tensor = torch.linalg.solve_triangular(
-            system, sides, upper=False, unitriangular=True
+            system.mT, sides.mT, upper=True, left=False, unitriangular=True
         )
-        return solved
+        return solved.mT
     below = system.tril(-1)  # ONNX has no solver, so substitute column by column.
     for j in range(system.shape[-1] - 1):
         sides = sides - below[..., j, None] * sides[..., j, None, :]
     return sides
 
 
-def _carry(
-    k: Tensor, v: Tensor, beta: Tensor | None, decay: _Decay | None, state: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The state before each chunk and after the last, and the values that were written to it."""
-    if beta is None and decay is None:
-        return torch.cat([state.unsqueeze(2), k.mT @ v], 2).cumsum(2), v
-    written = list(v.unbind(2))
-    erased = None
-    if beta is not None:
-        # u_i = beta_i (v_i − k_i·state − Σ_{j<i} (k_i·k_j) u_j) is a triangular system.
-        system = beta * _affinities(k.unsqueeze(2), k, decay)[:, :, 0]
-        sides = beta * torch.cat([v, k if decay is None else k * decay.from_start], -1)
-        fresh, recalled = _solve(system, sides).split([v.shape[-1], k.shape[-1]], -1)
-        written, erased = list(fresh.unbind(2)), recalled.unbind(2)
-    across = None if decay is None else decay.across.unbind(2)
-    states = [state]
-    for index, keys in enumerate((k if decay is None else k * decay.to_end).unbind(2)):
-        if erased is not None:
-            written[index] = written[index] - erased[index] @ state
-        state = (state if across is None else across[index] * state) + keys.mT @ written[index]
-        states.append(state)
-    return torch.stack(states, 2), torch.stack(written, 2)
+def _has_free_length(call: Scan) -> bool:
+    return isinstance(call.q.shape[1], torch.SymInt) and exporting_onnx()
 
 
-def _causal(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor | None, beta: Tensor | None, state: Tensor
-) -> tuple[Tensor, Tensor]:
-    length = k.shape[2]
-    size = _GATED_CHUNK if log_decay is not None and log_decay.shape[-1] > 1 else _CHUNK
-    if isinstance(length, torch.SymInt) and exporting_onnx():
-        if log_decay is not None or beta is not None:
+def _has_key_sum(call: Scan) -> bool:
+    return call.beta is None and (call.normalize or call.return_state)
+
+
+def _chunk_size(call: Scan) -> int | None:
+    """None if queries and keys are one chunk each, whatever their lengths."""
+    if call.cu_seqlens is None and not call.causal:
+        return None
+    if _has_free_length(call):
+        if call.log_decay is not None or call.beta is not None:
             # torch.onnx swallows the error, tries another tracer and reports that one's failure.
             warnings.warn(_FIXED_LENGTH_ONLY, stacklevel=1)
             raise NotImplementedError(_FIXED_LENGTH_ONLY)
-        count = length // size + 2  # A single chunk would be frozen into the graph.
-    else:
-        size = max(1, min(size, length))
-        count = max(1, -(-length // size))
+        return _CHUNK
+    # No more than the mean length, so that padding sequences to whole chunks stays linear in L.
+    count = 1 if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
+    size = max(1, min(_CHUNK, -(-call.q.shape[1] // count)))
+    per_channel = call.log_decay is not None and call.log_decay.shape[3] != 1
+    return 1 << (int(size) - 1).bit_length() if per_channel else size
 
-    def chunks(x: Tensor) -> Tensor:
-        return torch.unflatten(pad(x, (0, 0, 0, count * size - length)), -2, (count, size))
 
-    q, k = chunks(q), chunks(k)
-    decay = None if log_decay is None else _Decay.of(chunks(log_decay))
-    states, written = _carry(k, chunks(v), None if beta is None else chunks(beta), decay, state)
-    carried = q if decay is None else q * decay.from_start.unsqueeze(2)
-    y = _affinities(q, k, decay) @ written.unsqueeze(2) + carried @ states[:, :, None, :-1]
-    return y.flatten(3, 4).narrow(3, 0, length), states[:, :, -1]
+def _passes(call: Scan, size: int | None) -> Iterator[tuple[slice, Scan]]:
+    """The chunks that are in flight together, and the call cut down to their tokens."""
+    if size is None or not call.causal or devices.in_bulk(call.q) or exporting_onnx():
+        yield slice(None), call
+        return
+    batch, _, heads, width = call.q.shape
+    count = max(1, _CPU_ELEMENTS // max(1, batch * heads * size * max(size, width)))
+    tensors = {name: x for name in PER_TOKEN if (x := getattr(call, name)) is not None}
+    pieces = zip(*(x.split(count * size, 1) for x in tensors.values()), strict=True)
+    for index, piece in enumerate(pieces):
+        fields: dict[str, Any] = dict(zip(tensors, piece, strict=True))
+        yield slice(index * count, (index + 1) * count), call._replace(**fields)
+
+
+def _chunked(call: Scan, size: int | None) -> tuple[Tensor, Tensor, Tensor, Any, Any]:
+    """φ(q), φ(k), v, log_decay and beta: wide, in chunks, and with zeros for padding."""
+    key_heads, wide = call.k.shape[2], accumulation_dtype(call.q.dtype)
+
+    def chunks(x: Tensor, heads: int = key_heads) -> Tensor:
+        batch, length, _, width = x.shape
+        count, rows = 1, length
+        if size is not None:
+            free = _has_free_length(call)  # A single chunk would be frozen into the graph.
+            count, rows = length // size + 2 if free else max(1, -(-length // size)), size
+            if free or count * size != length:
+                x = pad(x, (0, 0, 0, 0, 0, count * size - length))
+        x = x.reshape(batch, count, rows, heads, x.shape[2] // heads, width)
+        x = x.permute(1, 0, 3, 4, 2, 5)
+        return x.contiguous() if call.causal else x  # Once, rather than in each product.
+
+    real = None if call.key_mask is None else chunks(call.key_mask[:, :, None, None], 1)
+
+    def masked(x: Tensor) -> Tensor:
+        return x if real is None else torch.where(real, x, 0)
+
+    def tokens(x: Tensor) -> Tensor:
+        return masked(chunks(x).to(wide))
+
+    q = _features(chunks(call.q).to(wide), call.feature)
+    k = _features(tokens(call.k), call.feature)  # Masked first, or NaN would reach its gradient.
+    v = tokens(call.v)  # Padding has features, but writes nothing: all its values are 0.
+    log_decay = None if call.log_decay is None else tokens(call.log_decay)
+    beta = None if call.beta is None else tokens(call.beta[..., None])
+    return q if call.scale == 1 else q * call.scale, k, v, log_decay, beta
+
+
+def _causal(
+    call: Scan, size: int | None, state: Tensor, restarts: Restarts | None
+) -> tuple[Tensor, Carried]:
+    """The outputs of each chunk, and the states."""
+    q, k, v, log_decay, beta = _chunked(call, size)
+    keys, erased = chunk_keys(k, log_decay), None
+    if beta is not None:
+        # u_i = beta_i (v_i − k_i·S − Σ_{j<i} (k_i·k_j) u_j) is a triangular system.
+        system, recalling = keys.meet(k)
+        solved = _solve(beta * system, beta * torch.cat([v, recalling], -1))
+        v, erased = solved.split([v.shape[-1], k.shape[-1]], -1)
+    carried = carry(Writes(keys.at_end, v, erased, keys.across), state, restarts)
+    weights, q = keys.meet(q)
+    return weights @ carried.written + q @ carried.before, carried
+
+
+def _global(
+    call: Scan, size: int | None, state: Tensor, restarts: Restarts | None, packing: Packing | None
+) -> tuple[Tensor, Carried]:
+    """Like `_causal`, but every query reads the last state of its sequence."""
+    q, k, v, _, _ = _chunked(call, size)
+    carried = carry(Writes(k, v), state, restarts)
+    last = carried.all_after()
+    if packing is not None:
+        last = last.index_select(0, packing.last_chunks[packing.owners])
+    return q @ last, carried
+
+
+def _given_state(call: Scan, columns: int) -> Tensor | None:
+    """(B, G, 1, E, columns): the memory, with the key sum beside it if that is carried."""
+    value_width = call.v.shape[3]
+    state = None if call.memory is None else pad(call.memory, (0, columns - value_width))
+    if call.key_sum is not None and columns > value_width:
+        key_sum = pad(call.key_sum[..., None], (value_width, 0))
+        state = key_sum if state is None else state + key_sum
+    return state if state is None else state.unsqueeze(2)
+
+
+def _normalised(call: Scan, y: Tensor) -> list[Tensor]:
+    """The output, then the denominators if they divide it: (N, chunks, chunk length, G, R, ·)."""
+    if _has_key_sum(call):
+        y, total = y.split([y.shape[-1] - 1, 1], -1)
+    denominators = []
+    if call.normalize:
+        total = total + call.eps
+        y = y / torch.where(total == 0, 1, total)  # With eps = 0, a query without keys gives 0/0.
+        denominators.append(total.detach())
+    return [x.permute(1, 0, 4, 2, 3, 5) for x in (y.to(call.q.dtype), *denominators)]
 
 
 def _scan(call: Scan) -> tuple[Tensor, ...]:
-    wide = accumulation_dtype(call.q.dtype)
     batch, length, heads, width = call.q.shape
     key_heads, value_width = call.v.shape[2:]
+    size, columns = _chunk_size(call), value_width + _has_key_sum(call)
+    wide = accumulation_dtype(call.q.dtype)
+    state, packing = _given_state(call, columns), None
+    if _has_key_sum(call):
+        call = call._replace(v=pad(call.v, (0, 1), value=1.0))
+    if call.cu_seqlens is not None and size is not None:
+        packing = Packing(call.cu_seqlens, length, size)
+        call = packing.spaced(call)
+        flags = packing.begins.view(-1, 1, 1, 1, 1, 1)
+        initial = None if state is None else packing.at_first_chunks(state).unsqueeze(1)
+    if state is None or packing is not None:
+        state = call.q.new_zeros(batch, key_heads, 1, width, columns, dtype=wide)
 
-    def real(x: Tensor) -> Tensor:
-        return x if call.key_mask is None else torch.where(call.key_mask[:, :, None, None], x, 0)
+    pieces, states = [], []
+    for chunks, part in _passes(call, size):
+        restarts = None
+        if packing is not None:
+            restarts = Restarts(flags[chunks], None if initial is None else initial[chunks])
+        if call.causal:
+            y, carried = _causal(part, size, state, restarts)
+        else:
+            y, carried = _global(part, size, state, restarts, packing)
+        state = carried.after[-1]
+        pieces.append(_normalised(call, y))
+        if packing is not None and call.return_state:
+            states.append(carried.all_after()[:, 0])
 
-    def heads_first(x: Tensor) -> Tensor:
-        return real(x.to(wide)).transpose(1, 2)
+    def joined(parts: Sequence[Tensor]) -> Tensor:
+        x = torch.cat(list(parts), 1).flatten(3, 4).flatten(1, 2)
+        if packing is not None:
+            return x.index_select(1, packing.slots)
+        # No view, which autograd would not let the caller change in place.
+        return x.narrow(1, 0, length).clone(memory_format=torch.contiguous_format)
 
-    q = _features(call.q.to(wide), call.feature).transpose(1, 2) * call.scale
-    q = q.unflatten(1, (key_heads, heads // key_heads))
-    # Masked before φ too, or a NaN in the padding would reach the gradient.
-    k = heads_first(_features(real(call.k.to(wide)), call.feature))
-    v = pad(heads_first(call.v), (0, 1), value=1.0 if call.beta is None else 0.0)
-    log_decay = None if call.log_decay is None else heads_first(call.log_decay)
-    beta = None if call.beta is None else heads_first(call.beta[..., None])
-
-    packed = call.cu_seqlens is not None
-    count = batch if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
-    state = k.new_zeros(count, key_heads, width, value_width + 1)
-    if call.memory is not None:
-        state = state + pad(call.memory, (0, 1))
-    if call.key_sum is not None:
-        state = state + pad(call.key_sum[..., None], (value_width, 0))
-
-    def attend(span: slice, state: Tensor) -> tuple[Tensor, Tensor]:
-        queries, keys, values = q[..., span, :], k[..., span, :], v[..., span, :]
-        if not call.causal:
-            state = state + keys.mT @ values
-            return queries @ state.unsqueeze(2), state
-        gates = (x if x is None else x[..., span, :] for x in (log_decay, beta))
-        return _causal(queries, keys, values, next(gates), next(gates), state)
-
-    if packed:
-        spans = enumerate(sequences(call.cu_seqlens, length))
-        pieces = [attend(slice(*span), state[index, None]) for index, span in spans]
-        y, state = torch.cat([y for y, _ in pieces], 3), torch.cat([end for _, end in pieces])
-    else:
-        y, state = attend(slice(None), state)
-
-    y = y.flatten(1, 2).transpose(1, 2)
-    output, denominator = y[..., :-1], y[..., -1] + call.eps
-    if call.normalize:  # With eps = 0, a query without keys would give 0/0.
-        output = output / torch.where(denominator == 0, 1, denominator)[..., None]
-    state = state if call.return_state else state[:0]
-    denominator = denominator.detach() if call.normalize else denominator.detach()[:0]
-    results = output.to(call.q.dtype), state[..., :-1], state[..., -1], denominator
-    return tuple(x.clone(memory_format=torch.contiguous_format) for x in results)
+    output, *denominators = map(joined, zip(*pieces, strict=True))
+    if packing is not None and call.return_state:
+        state = torch.cat(states).index_select(0, packing.last_chunks)
+    state = state[:, :, 0] if call.return_state else state[:0, :, 0]
+    key_sum = state[..., -1] if _has_key_sum(call) else state.new_zeros(state.shape[:3])
+    return (
+        output,
+        state[..., :value_width].clone(memory_format=torch.contiguous_format),
+        key_sum.clone(memory_format=torch.contiguous_format),
+        denominators[0][..., 0] if denominators else state.new_zeros(0, length, heads),
+    )
 
 
 def scan(call: Scan) -> tuple[Tensor, ...]:

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._autocast import without_autocast
+from ..._support import devices
+from ..._support.autocast import without_autocast
 from ..calls import HashBits, KMeans, TopKeys
-from ._softmax import block_scores, blocks
+from ._blocks import blocks
+from ._scores import block_scores
 
-_DISTANCES_PER_BLOCK = 1 << 22
+_CPU_DISTANCES = 1 << 22  # In one block.
 
 
 def top_keys(call: TopKeys) -> tuple[Tensor]:
@@ -45,7 +47,7 @@ def kmeans(call: KMeans) -> tuple[Tensor, Tensor, Tensor]:
     real = torch.ones_like(call.hashes, dtype=torch.bool)
     real = real if call.real is None else real & call.real[:, None]
     ballots = signs[..., : call.bits].int() * real[..., None]
-    step = max(1, _DISTANCES_PER_BLOCK // max(1, batch * heads * clusters))
+    step = max(1, devices.budget(signs, _CPU_DISTANCES) // max(1, batch * heads * clusters))
 
     def assign(centroids: Tensor) -> tuple[Tensor, Tensor]:
         targets = _signs(centroids).mT

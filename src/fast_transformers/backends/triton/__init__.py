@@ -9,8 +9,36 @@ from torch import Tensor
 
 from ..calls import Scan, Softmax
 
-__all__ = ["refusal", "scan", "scan_backward", "softmax", "softmax_backward", "unavailable"]
+__all__ = [
+    "SERVES",
+    "refusal",
+    "scan",
+    "scan_backward",
+    "softmax",
+    "softmax_backward",
+    "unavailable",
+]
 
+SERVES = {
+    "softmax": {
+        "key_mask",
+        "cu_seqlens",
+        "window",
+        "dropout",
+        "softcap",
+        "sinks",
+        "alibi",
+        "return_lse",
+    },
+    "scan": {
+        "key_mask",
+        "cu_seqlens",
+        "decay per head",
+        "decay per channel",
+        "the delta rule",
+        "the delta rule with a decay per channel",
+    },
+}
 _WIDEST = 256
 _OLDEST_GPU = (8, 0)  # The first with bfloat16 and TF32 tensor cores.
 
@@ -50,11 +78,6 @@ def refusal(call: Softmax | Scan) -> str | None:
     for name, x in ("q", q), ("v", call.v):
         if not 1 <= x.shape[3] <= _WIDEST:
             return f"{name} has width {x.shape[3]}, but must have 1 to {_WIDEST}"
-    if isinstance(call, Softmax):
-        if call.mask is not None:
-            return "it takes causal, window and key_mask, but no arbitrary mask"
-        if call.indices is not None or call.self_bias:
-            return "it has no kernel for gathered keys"
     return None
 
 

@@ -9,11 +9,10 @@ import triton
 import triton.language as tl
 
 from ._products import dot
-from ._rows import load, load_column
+from ._rows import load, load_vector
 
-_FLOOR = tl.constexpr(
-    -200.0
-)  # Its exponential is 0 too, and unlike −inf it can be multiplied by 0.
+# Its exponential is 0 too, and unlike −inf it can be multiplied by 0.
+_FLOOR = tl.constexpr(-200.0)
 
 
 @triton.jit
@@ -24,8 +23,8 @@ def grid(SIZE: tl.constexpr):
 
 @triton.jit
 def load_gate(decay, at, head, channels):
-    if decay.width == 1:  # noqa: SIM108 (the two shapes differ)
-        gate = load_column(decay, at, head)
+    if decay.width == 1:
+        gate = load_vector(decay, at, head)[:, None]
     else:
         gate = load(decay, at, head, channels)
     return tl.where(gate < _FLOOR, _FLOOR, gate)
@@ -79,29 +78,3 @@ def halves(level, SIZE: tl.constexpr):
     apart = (i ^ j) >> level
     later = ((i >> level) & 1) == 1
     return (apart == 1) & later, (apart == 0) & (later == (j <= i))
-
-
-@triton.jit
-def affinities(
-    q, head, k, key_head, decay, at,
-    LEVELS: tl.constexpr, TILE: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    """q_i·k_j within a chunk, decayed from j to i; 0 for j > i."""
-    SIZE: tl.constexpr = at[1].shape[0]
-    i, j = grid(SIZE)
-    total = tl.full((SIZE, SIZE), 0, tl.float32)
-    for channel in range(0, k.width, TILE):
-        channels = channel + tl.arange(0, TILE)
-        query, key = load(q, at, head, channels), load(k, at, key_head, channels)
-        if decay is None or decay.width == 1:
-            total += dot(query, tl.trans(key), PRECISION)
-        else:
-            gate = load_gate(decay, at, key_head, channels)
-            total += tl.where(i == j, tl.sum(query * key, 1)[:, None], 0.0)
-            for level in range(LEVELS):
-                pairs, to_middle = halves(level, SIZE)
-                factor = tl.exp(sum_over(to_middle, gate, gate, PRECISION))
-                total += tl.where(pairs, dot(query * factor, tl.trans(key * factor), PRECISION), 0)
-    if decay is not None and decay.width == 1:
-        total *= between(load_gate(decay, at, key_head, None))
-    return tl.where(i >= j, total, 0.0)

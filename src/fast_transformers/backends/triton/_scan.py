@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..calls import Scan
-from . import _scan_gradients
-from ._launch import tiles
-from ._products import row_dots
+from ._products import rejections, row_dots
 from ._rows import ABSENT, Rows, rows
 from ._scan_kernels import Writes
 from ._scan_plan import Plan
+from ._scan_walk import walk, walk_forward
 from ._step import step
 
 
@@ -46,7 +45,7 @@ def forward(call: Scan) -> Sequence[Tensor]:
         return step(call)
     plan = Plan(_squared(call))
     output, memory, key_sum, denominators = plan.call.empty_results()
-    states, values, end = plan.walk_forward(plan.corrections())
+    states, values, end = walk_forward(plan)
     totals = rows(denominators) if call.normalize else None
     plan.read(values, states, rows(output), denominators=totals, scale=call.scale)
     if call.return_state:
@@ -56,34 +55,23 @@ def forward(call: Scan) -> Sequence[Tensor]:
 
 
 def _through_normaliser(
-    call: Scan, results: Sequence[Tensor], gradient: Tensor | None
+    call: Scan, output: Tensor, denominators: Tensor, gradient: Tensor | None
 ) -> tuple[Rows, Rows | None]:
     """The gradients of φ(q)ᵀS and of φ(q)·z, from that of the output."""
-    output, denominators = (_lengthened(x, call.q.shape[1]) for x in (results[0], results[3]))
     dy = torch.zeros_like(output) if gradient is None else _lengthened(gradient, call.q.shape[1])
     if not call.normalize:
         gain = (
             None if call.scale == 1 else dy.new_full(dy.shape[:3], call.scale, dtype=torch.float32)
         )
         return rows(dy, gain=gain), None
-    empty = denominators == 0
+    empty = (denominators == 0) | (dy == 0).all(3)
     d_numerator = rows(dy, gain=call.scale / torch.where(empty, 1, denominators))
     return d_numerator, rows(torch.where(empty, 0, -row_dots(d_numerator, rows(output))))
 
 
-def _feature_gradient(x: Rows) -> Rows:
-    """Room for the gradient of q or k. If they are scaled to unit length, it is not final yet."""
-    dtype = x.data.dtype if x.gain is ABSENT else torch.float32
-    return rows(x.data.new_empty(x.data.shape, dtype=dtype))._replace(real=x.real, gain=x.gain)
-
-
-def _through_unit_length(gradient: Rows, x: Rows) -> Tensor:
-    """Removes the part along x, which a change of length cannot affect."""
-    if x.gain is ABSENT:
-        return gradient.data
-    along = row_dots(rows(gradient.data), x) * x.gain
-    data = x.data if x.real is ABSENT else torch.where(x.real.bool()[..., None, None], x.data, 0)
-    return gradient.data.addcmul_(data, along[..., None], value=-1)
+def _through_unit_length(gradient: Tensor, x: Rows) -> Tensor:
+    """If x was scaled to unit length, scales its gradient too and removes the part along x."""
+    return gradient if x.gain is ABSENT else rejections(rows(gradient, gain=x.gain), x)
 
 
 def backward(
@@ -92,57 +80,47 @@ def backward(
     gradients: Sequence[Tensor | None],
     needed: Sequence[bool],
 ) -> list[Tensor]:
-    plan = Plan(_squared(call))
+    if gradients[0] is not None:  # A query without a gradient is padding, whatever it holds.
+        idle = (gradients[0] == 0).all(3, keepdim=True)
+        call = call._replace(q=torch.where(idle, 0, call.q))
+    # The normaliser's gradients hold differences v − y. If the values share an offset, products
+    # and an output in half precision leave nothing of those.
+    widened = call.normalize and call.q.dtype != torch.float32
+    plan = Plan(_squared(call), "tf32x3" if widened else None)
     real, v = plan.call.key_mask, plan.call.v
-    corrections = plan.corrections()
-    states, values, _ = plan.walk_forward(corrections)
-    dy, d_total = _through_normaliser(plan.call, results, gradients[0])
+    states, values, _ = walk_forward(plan)
+    output, denominators = (_lengthened(x, v.shape[1]) for x in results[::3])
+    if widened:
+        output, denominators = (
+            x.new_empty(x.shape, dtype=torch.float32) for x in (output, denominators)
+        )
+        plan.read(values, states, rows(output), denominators=rows(denominators), scale=call.scale)
+    dy, d_total = _through_normaliser(plan.call, output, denominators, gradients[0])
     d_end = plan.joined(*(gradients[1:] if call.return_state else (None, None)))
-    writes = Writes(plan.q, dy, ABSENT if d_total is None else d_total)
+    extra = ABSENT if d_total is None else d_total
+    writes = Writes(plan.inward_q, dy, extra)
+    reading, recall = plan.reading(dy, extra, values, plan.weights), None
 
-    dv, d_beta, d_recall = v.new_empty(v.shape), None, None
-    if corrections is None or plan.beta is None:
-        d_states, _, d_start = plan.walk(d_end, writes, None, reverse=True)
+    dv, d_beta = v.new_empty(v.shape), None
+    if plan.beta is None:
+        d_states, _, d_start = walk(plan, d_end, writes, None, reverse=True)
         plan.read(dy, d_states, rows(dv, real=real), reverse=True)
     else:
         # Going back, the residuals are minus the gradients of what the tokens wrote.
         targets = rows(plan.scratch(*v.shape))
         plan.read(dy, None, targets, scale=-1.0, reverse=True)
-        corrections = corrections._replace(targets=targets)
-        d_states, d_recall, d_start = plan.walk(d_end, writes, corrections, reverse=True)
+        corrections = plan.corrections(targets, reverse=True)
+        d_states, d_recall, d_start = walk(plan, d_end, writes, corrections, reverse=True)
         d_beta = -row_dots(rows(d_recall.data, real=real), rows(values.data))
         torch.mul(d_recall.data, -plan.beta[..., None], out=dv)
+        recall = plan.reading(d_recall, ABSENT, values, plan.key_weights, lag=1)
 
-    channel_tiles = tiles(plan.width, plan.channel_tile)
-    dq, dk, d_decay = _feature_gradient(plan.q), _feature_gradient(plan.k), None
-    per_head = call.log_decay is not None and call.log_decay.shape[3] == 1
-    if call.log_decay is not None:
-        shape = *v.shape[:3], channel_tiles if per_head else plan.width
-        d_decay = v.new_empty(shape, dtype=torch.float32 if per_head else call.log_decay.dtype)
-    plan.launch(
-        _scan_gradients.gradients,
-        plan.count * plan.key_heads * channel_tiles,
-        q=plan.q,
-        k=plan.k,
-        values=values,
-        states=states,
-        d_states=d_states,
-        dy=dy,
-        d_total=d_total,
-        d_recall=d_recall,
-        dq=dq,
-        dk=dk,
-        d_decay=None if d_decay is None else rows(d_decay, real=real),
-        CAUSAL=call.causal,
-        LEVELS=plan.levels,
-        E=plan.channel_tile,
-        D=plan.column_tile,
-    )
+    dq, dk, d_decay = plan.gradients(reading, recall, values, states, d_states)
     found = (
         _shortened(_through_unit_length(dq, plan.q), call.q.shape[1]),
         _shortened(_through_unit_length(dk, plan.k), call.k.shape[1]),
         _shortened(dv, call.k.shape[1]),
-        d_decay.sum(3, keepdim=True) if d_decay is not None and per_head else d_decay,
+        d_decay,
         d_beta,
         _copied(d_start[..., : plan.value_width]),
         _copied(d_start[..., plan.value_width]) if plan.has_key_sum else None,

@@ -1,60 +1,47 @@
-"""The tiles and launches of one scan call, for its forward and its backward pass."""
+# mypy: disable-error-code="import-untyped"
+"""One scan call as the kernels see it, and the launches that cover all of its chunks at once."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from triton.language import constexpr
 
-from ..._autocast import without_autocast
 from ..calls import NORM_EPSILON, Scan
-from . import _launch
-from . import _scan_kernels as kernels
-from ._launch import tile_for, tiles
+from . import _chunk_kernels, _configs, _launch, _scan_gradients, _scan_kernels
+from ._chunks import count_chunks, sequences_of
+from ._configs import UNTUNED, Configs
+from ._launch import Grid, tile_for, tiles
 from ._products import precision_for, row_dots
-from ._rows import ABSENT, Rows, cut, rows
-from ._scan_kernels import Corrections, Writes
+from ._rows import ABSENT, Rows, rows, state_rows
+from ._scan_gradients import Reading
+from ._scan_kernels import Corrections
 
 _KEY_SUM_COLUMNS = 16  # One is used. The others keep the rows of a state aligned.
-_FEWEST_CHUNKS_PER_PART = 8
-
-
-def state_rows(states: Tensor) -> Rows:
-    """States (..., G, E, columns) as a kernel argument."""
-    return rows(states.flatten(0, -4).transpose(1, 2))
-
-
-def _compose(maps: Tensor, columns: int) -> Tensor:
-    """The state after each part, from each part's map S → M·S + B, given as (B, M) side by side.
-
-    The first part's B is already its final state. Every round doubles the parts that a map covers.
-    """
-    reach = 1
-    with without_autocast(maps):
-        while reach < len(maps):
-            joined = maps[reach:, ..., columns:] @ maps[:-reach]
-            joined[..., :columns] += maps[reach:, ..., :columns]
-            maps[reach:] = joined
-            reach *= 2
-    return maps[..., :columns]
+_CHUNK = 64
+_CHANNELS, _FEW_CHANNELS = 32, 16  # The tile of `gradients`, and where it has the most terms.
 
 
 class Plan:
-    """A call with as many keys as queries, described for the kernels."""
+    """A call with as many keys as queries, and what each of its chunks gives alone."""
 
-    def __init__(self, call: Scan) -> None:
+    def __init__(self, call: Scan, precision: str | None = None) -> None:
         self.call, self.device = call, call.q.device
         batch, _, self.key_heads, self.width = call.k.shape
-        self.value_width = call.v.shape[3]
+        self.group, self.value_width = call.q.shape[2] // self.key_heads, call.v.shape[3]
         self.sequences = batch if call.cu_seqlens is None else len(call.cu_seqlens) - 1
         # Sums outgrow float16. TF32 has the same digits, and the range of float32.
-        self.precision = "tf32" if call.q.dtype == torch.float16 else precision_for(call.q.dtype)
-        narrow = self.precision == "bf16"
-        self.operand_dtype = torch.bfloat16 if narrow else torch.float32
-        self.size = 64 if narrow else 32  # of a chunk, and the most for a tile's side
-        self.chunks, self.count = cut(call.q, call.cu_seqlens, self.size)
+        usual = "tf32" if call.q.dtype == torch.float16 else precision_for(call.q.dtype)
+        self.precision = precision or usual
+        self.narrow = self.precision == "bf16"
+        self.per_channel = call.log_decay is not None and call.log_decay.shape[3] > 1
+        # The more terms `gradients` has, the shorter the chunk whose tiles fit the registers.
+        gated_delta = call.beta is not None and call.log_decay is not None
+        self.size = (
+            _CHUNK // (2 if self.per_channel or gated_delta else 1) // (1 if self.narrow else 2)
+        )
+        self.chunks = count_chunks(call.q, call.cu_seqlens, self.size)
         self.levels = self.size.bit_length() - 1
-        self.channel_tile = tile_for(self.width, self.size)
-        self.column_tile = tile_for(self.value_width, self.size)
         self.has_key_sum = call.normalize or call.key_sum is not None
         self.has_key_sum |= call.return_state and call.beta is None
         self.columns = self.value_width + _KEY_SUM_COLUMNS * self.has_key_sum
@@ -67,20 +54,31 @@ class Plan:
         if self.beta is not None and real is not None:
             self.beta = torch.where(real[..., None], self.beta, 0)
 
-    def _features(self, x: Tensor, real: Tensor | None) -> Rows:
-        plain = rows(x, real=real, elu=self.call.feature == "elu")
-        if self.call.feature != "unit":
-            return plain
-        return plain._replace(gain=(row_dots(plain, plain) + NORM_EPSILON).rsqrt())
+        self.inward_q, self.inward_k, self.outward_k = self.q, self.k, self.k
+        self.fades: Rows | None = None
+        self.weights: Rows | None = None
+        self.key_weights: Rows | None = None
+        if self.decay is not None:
+            self._fade(self.decay)
+        elif self.beta is not None:  # Its walk has no registers left to scale keys as they load.
+            self._fade(rows(self.beta.new_zeros(()).expand(self.beta.shape)))
+        if call.causal:
+            self.weights = self._weigh(self.q, self._per_pair(self.q))
+        if self.beta is not None:
+            self._couple(rows(self.beta))
 
-    def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
-        shared = {"decay": self.decay, "chunks": self.chunks, "PRECISION": self.precision}
-        # Pipelining keeps a copy of each load per stage, for which shared memory has no room.
-        _launch.launch(kernel, self.device, programs, **shared, **arguments, num_stages=1)
+    def configs(self, name: str) -> Configs:
+        return _configs.for_scan(name, self.width, self.value_width, self.narrow)
 
-    def scratch(self, *shape: int) -> Tensor:
+    def launch(self, kernel: Any, grid: Grid, configs: Configs, **arguments: Any) -> None:
+        sequences = sequences_of(self.call.q, self.call.cu_seqlens)
+        shared = {"sequences": sequences, "SIZE": self.size, "PRECISION": self.precision}
+        _launch.launch(kernel, self.device, grid, configs, **shared, **arguments)
+
+    def scratch(self, *shape: int, wide: bool = False) -> Tensor:
         """Room for numbers that only go into products, and need no more digits than those."""
-        return torch.empty(shape, dtype=self.operand_dtype, device=self.device)
+        dtype = torch.bfloat16 if self.narrow and not wide else torch.float32
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     def joined(self, memory: Tensor | None, key_sum: Tensor | None) -> Tensor:
         """The two parts of a state, or of its gradient, as one matrix (B,G,E,columns)."""
@@ -92,83 +90,72 @@ class Plan:
             state[..., self.value_width] = key_sum
         return state
 
-    def corrections(self) -> Corrections | None:
-        """What the delta rule writes, going forward."""
-        if self.beta is None:
-            return None
-        beta, couplings = rows(self.beta), rows(self.scratch(*self.beta.shape, self.size))
-        options = {"couplings": couplings, "LEVELS": self.levels, "TILE": self.channel_tile}
-        self.launch(kernels.couple, self.count * self.key_heads, k=self.k, beta=beta, **options)
-        return Corrections(self.k, self.v, beta, couplings)
+    def _features(self, x: Tensor, real: Tensor | None) -> Rows:
+        plain = rows(x, real=real, elu=self.call.feature == "elu")
+        if self.call.feature != "unit":
+            return plain
+        return plain._replace(gain=(row_dots(plain, plain) + NORM_EPSILON).rsqrt())
 
-    def walk(
-        self, start: Tensor, writes: Writes | None, corrections: Corrections | None, reverse: bool
-    ) -> tuple[Rows, Rows, Tensor]:
-        """The states that the chunks read, the residuals times beta (or else v), and the end state.
+    def _per_pair(self, x: Rows, wide: bool = False) -> Rows:
+        """Room for a number between each row of x and every token of its chunk."""
+        return rows(self.scratch(*x.data.shape[:3], self.size, wide=wide))
 
-        When too few programs would walk, each sequence is split into parts. A first walk finds
-        what each part does to a state, which gives every part its start for the second.
-        """
-        channel_tile, column_tile = self.channel_tile, self.column_tile
-        if corrections is not None:
-            channel_tile, column_tile = (
-                tile_for(self.width),
-                tile_for(self.value_width, self.size // 2),
-            )
-        programs_per_column_tile = self.sequences * self.key_heads * tiles(self.width, channel_tile)
+    def _fade(self, decay: Rows) -> None:
+        tile = tile_for(self.width, self.size)
 
-        def run(
-            starts: Tensor, states: Rows | None = None, residuals: Rows | None = None
-        ) -> Tensor:
-            ends = starts.new_empty(starts.shape)
+        def run(x: Rows, inward: Rows | None, outward: Rows | None, fades: Rows | None) -> None:
             self.launch(
-                kernels.walk,
-                len(starts) * programs_per_column_tile * tiles(starts.shape[4], column_tile),
-                writes=writes,
-                corrections=corrections,
-                starts=state_rows(starts),
-                ends=state_rows(ends),
-                states=states,
-                residuals=residuals,
-                sequences=self.sequences,
-                parts=len(starts),
-                REVERSE=reverse,
-                E=channel_tile,
-                D=column_tile,
+                _chunk_kernels.fade,
+                lambda _: self.chunks * x.heads * tiles(self.width, tile),
+                UNTUNED,
+                x=x,
+                decay=decay,
+                inward=inward,
+                outward=outward,
+                fades=fades,
+                key_heads=self.key_heads,
+                E=tile,
             )
-            return ends
 
-        programs = programs_per_column_tile * tiles(self.columns, column_tile)
-        parts = min(
-            _launch.processors(self.device) // max(programs, 1),
-            self.count // max(self.sequences * _FEWEST_CHUNKS_PER_PART, 1),
+        self.inward_q = rows(self.scratch(*self.call.q.shape))
+        self.outward_k = rows(self.scratch(*self.call.k.shape))
+        if self.beta is not None:  # Only under the delta rule does a key read the state.
+            self.inward_k = rows(self.scratch(*self.call.k.shape))
+        self.fades = state_rows(self.scratch(self.chunks, self.key_heads, self.width, 1, wide=True))
+        run(self.q, self.inward_q, None, None)
+        run(self.k, None if self.beta is None else self.inward_k, self.outward_k, self.fades)
+
+    def _weigh(self, q: Rows, weights: Rows) -> Rows:
+        self.launch(
+            _chunk_kernels.weigh,
+            lambda _: self.chunks * q.heads,
+            self.configs("weigh per channel" if self.per_channel else "weigh"),
+            q=q,
+            k=self.k,
+            decay=self.decay,
+            weights=weights,
+            LEVELS=self.levels,
         )
-        starts = start[None]
-        if parts > 1:
-            additive = self.decay is None and corrections is None
-            # Columns that start as the identity and are given no values end as the M of their part.
-            probes = start.new_zeros(
-                parts, *start.shape[:3], self.columns + self.width * (not additive)
-            )
-            probes[0, ..., : self.columns] = start
-            probes[..., self.columns :].diagonal(0, 3, 4).fill_(1)
-            ends = run(probes).cumsum(0) if additive else _compose(run(probes), self.columns)
-            starts = torch.cat([starts, ends[:-1]])
-        if not self.call.causal:
-            end = (ends if parts > 1 else run(starts))[-1]
-            return state_rows(end), self.v, end
-        states = state_rows(self.scratch(self.count, *start.shape[1:]))
-        if corrections is None:
-            return states, self.v, run(starts, states)[-1]
-        residuals = self.scratch(*self.call.v.shape)
-        return states, rows(residuals, gain=self.beta), run(starts, states, rows(residuals))[-1]
+        return weights
 
-    def walk_forward(self, corrections: Corrections | None) -> tuple[Rows, Rows, Tensor]:
-        call, writes = self.call, None
-        if corrections is None:
-            ones = rows(call.k.new_ones(()).expand(call.k.shape[:3]))
-            writes = Writes(self.k, self.v, ones if self.has_key_sum else ABSENT)
-        return self.walk(self.joined(call.memory, call.key_sum), writes, corrections, False)
+    def _couple(self, beta: Rows) -> None:
+        self.key_weights = self._weigh(self.k, self._per_pair(self.k, wide=True))
+        self._coupled = beta, self._per_pair(self.k)
+        self.launch(
+            _chunk_kernels.couple,
+            lambda _: self.chunks * self.key_heads,
+            UNTUNED,
+            weights=self.key_weights,
+            beta=beta,
+            couplings=self._coupled[1],
+            LEVELS=self.levels,
+        )
+
+    def corrections(self, targets: Rows, reverse: bool) -> Corrections:
+        """What the delta rule writes."""
+        if reverse:
+            return Corrections(self.outward_k, self.inward_k, targets, *self._coupled)
+        return Corrections(self.inward_k, self.outward_k, targets, *self._coupled)
 
     def read(
         self,
@@ -180,21 +167,79 @@ class Plan:
         scale: float = 1.0,
         reverse: bool = False,
     ) -> None:
-        tile = tile_for(self.value_width, 2 * self.size)
         self.launch(
-            kernels.read,
-            self.count * output.heads * tiles(self.value_width, tile),
-            q=self.q,
-            k=self.k,
-            values=values,
+            _scan_kernels.read,
+            lambda tile: self.chunks * output.heads * tiles(self.value_width, tile["D"]),
+            self.configs("read"),
+            readers=self.outward_k if reverse else self.inward_q,
             states=states,
+            weights=self.weights,
+            values=values,
             output=output,
             denominators=denominators,
             scale=scale,
             eps=self.call.eps,
-            CAUSAL=self.call.causal,
             REVERSE=reverse,
-            LEVELS=self.levels,
-            E=self.channel_tile,
-            D=tile,
+            GROUP=self.group,
         )
+
+    def reading(
+        self, dy: Rows, d_total: Any, values: Rows, weights: Rows | None, lag: int = 0
+    ) -> Reading:
+        """The gradients of tokens that read the keys j ≤ i − lag of their chunk with `weights`."""
+        if weights is None:
+            return Reading(dy, d_total, ABSENT, ABSENT, constexpr(lag))
+        decay, d_decay = None if self.per_channel else self.decay, ABSENT
+        if decay is not None:
+            d_decay = rows(self.scratch(*dy.data.shape[:3], wide=True), real=self.call.key_mask)
+        reading = Reading(dy, d_total, self._per_pair(dy), d_decay, constexpr(lag))
+        self.launch(
+            _scan_gradients.weight_gradients,
+            lambda _: self.chunks * dy.heads,
+            self.configs("weight gradients"),
+            reading=reading,
+            values=values,
+            weights=weights,
+            decay=decay,
+        )
+        return reading
+
+    def gradients(
+        self, reading: Reading, recall: Reading | None, values: Rows, states: Rows, d_states: Rows
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Those of q, k and the log-decay. For q and k of unit length, they are not final yet."""
+        call, d_decay = self.call, None
+        # Not tuned: the layout of `d_decay` depends on it.
+        crowded = self.per_channel or (recall is not None and self.decay is not None)
+        tile = tile_for(self.width, _FEW_CHANNELS if crowded else _CHANNELS)
+        dtype = torch.float32 if call.feature == "unit" else call.q.dtype
+        dq, dk = (x.new_empty(x.shape, dtype=dtype) for x in (call.q, call.k))
+        if call.log_decay is not None and self.per_channel:
+            d_decay = call.log_decay.new_empty(call.k.shape)
+        elif call.log_decay is not None:
+            d_decay = self.scratch(*call.k.shape[:3], tiles(self.width, tile), wide=True)
+        self.launch(
+            _scan_gradients.gradients,
+            lambda _: self.chunks * self.key_heads * tiles(self.width, tile),
+            self.configs("crowded gradients" if crowded else "gradients"),
+            q=self.q,
+            k=self.k,
+            values=values,
+            decay=self.decay,
+            states=states,
+            d_states=d_states,
+            reading=reading,
+            recall=recall,
+            dq=rows(dq),
+            dk=rows(dk, real=call.key_mask),
+            d_decay=None if d_decay is None else rows(d_decay, real=call.key_mask),
+            CAUSAL=call.causal,
+            GROUP=self.group,
+            LEVELS=self.levels,
+            E=tile,
+        )
+        if d_decay is not None and not self.per_channel:
+            terms = [d_decay, reading.d_decay.data[..., 0].unflatten(2, (self.key_heads, -1))]
+            terms += [] if recall is None else [recall.d_decay.data]
+            d_decay = torch.cat(terms, 3).sum(3, keepdim=True)
+        return dq, dk, d_decay

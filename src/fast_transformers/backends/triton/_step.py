@@ -8,8 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..calls import NORM_EPSILON, Scan
-from ._launch import launch, program, split, tile_for, tiles
-from ._rows import Rows, load, load_column, rows, span, store, store_column
+from . import _launch
+from ._configs import UNTUNED
+from ._launch import program, split, tile_for, tiles
+from ._rows import Rows, load, load_vector, rows, span, store, store_vector
 from ._scan_kernels import finish
 
 _NORM_EPSILON = tl.constexpr(NORM_EPSILON)
@@ -38,7 +40,7 @@ def _step(
     if memory is not None:
         state = load(memory, here, key_head, columns)
     if key_sum is not None:
-        sums = load_column(key_sum, here, key_head)
+        sums = load_vector(key_sum, here, key_head)[:, None]
     if decay is not None:
         channels = tl.arange(0, 1 if decay.width == 1 else E)
         factor = tl.trans(tl.exp(load(decay, at, key_head, channels)))
@@ -48,18 +50,18 @@ def _step(
     if beta is None:
         sums += key
     else:
-        value = load_column(beta, at, key_head) * (value - tl.sum(key * state, 0)[None, :])
+        value = load_vector(beta, at, key_head)[:, None] * (value - tl.sum(key * state, 0)[None, :])
     state += key * value
     if new_memory is not None:
         store(new_memory, here, key_head, columns, state)
         if column_tile == 0:
-            store_column(new_key_sum, here, key_head, sums)
+            store_vector(new_key_sum, here, key_head, tl.sum(sums, 1))
 
     group = q.heads // k.heads
     for member in range(group):
         head = key_head * group + member
         query = _features(q, at, head, E, UNIT)
-        y, total = tl.sum(query * state, 0)[None, :], tl.sum(query * sums, 0)[None, :]
+        y, total = tl.sum(query * state, 0)[None, :], tl.sum(query * sums, 0)
         finish(y, total, output, denominators, at, head, columns, column_tile, scale, eps)
 
 
@@ -74,10 +76,11 @@ def step(call: Scan) -> Sequence[Tensor]:
     def state(x: Tensor | None) -> Rows | None:
         return None if x is None else rows(x.transpose(1, 2))
 
-    launch(
+    _launch.launch(
         _step,
         output.device,
-        batch * key_heads * tiles(value_width, tile),
+        lambda _: batch * key_heads * tiles(value_width, tile),
+        UNTUNED,
         q=rows(call.q, elu=elu),
         k=rows(call.k, real=call.key_mask, elu=elu),
         v=tokens(call.v),

@@ -2,18 +2,28 @@
 
 import math
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import dropout, pad
 
-from ...attention import ExactTopKAttention, FullAttention, LocalAttention, ReformerAttention
 from ...events import AttentionEvent
 from ...functional import softmax_attention
-from ...functional._weights import repeat_heads
+from ...functional.checks import fold_scale
+from ...functional.softmax import softmax_weights
+from ...functional.weights import repeat_heads, weighted_values
 from ...masking import BaseMask, FullMask, TriangularCausalMask
 from ._pattern import Pattern, as_matrix, boundaries, simplified
+
+
+class Scores(NamedTuple):
+    """What the model does to q·k, in this order."""
+
+    scale: float | None
+    softcap: float | None
+    bias: Tensor | None
+    sinks: Tensor | None
 
 
 def attend(
@@ -22,12 +32,20 @@ def attend(
     k: Tensor,
     v: Tensor,
     pattern: Pattern,
-    scale: float | None,
-    bias: Tensor | None,
-) -> Tensor:
-    """(N,L,H,D) from q (N,L,H,E), k (N,S,G,E) and v (N,S,G,D). `bias` is added to the scores."""
-    plain = type(attention) in (FullAttention, LocalAttention)
-    exact = plain and not attention.event_dispatcher._wants(AttentionEvent, attention)
+    scores: Scores,
+    wants_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """(N,L,H,D) from q (N,L,H,E), k (N,S,G,E) and v (N,S,G,D), and if wanted weights (N,H,L,S)."""
+    exact = getattr(attention, "exact_softmax", False)
+    needs_exact = wants_weights or scores.softcap is not None or scores.sinks is not None
+    if needs_exact and not exact:
+        what = "the attention weights" if wants_weights else "a soft cap or attention sinks"
+        raise ValueError(f'The model asks for {what}, which only "full" and "local" can give it.')
+    # Only the module's own forward tells listeners of its weights.
+    exact = exact and (
+        needs_exact or not attention.event_dispatcher._wants(AttentionEvent, attention)
+    )
+    scale, bias, slots = scores.scale, scores.bias, k.shape[1]
     if not exact or attention.window() is not None:
         pattern = simplified(pattern, q.shape[1], k.shape[1])
     mask = pattern.mask
@@ -46,7 +64,8 @@ def attend(
     )
 
     if exact:
-        return _exact(attention, q, k, v, pattern, scale)
+        y, weights = _exact(attention, q, k, v, pattern, scores, wants_weights)
+        return y, None if weights is None else pad(weights, (0, slots - k.shape[1]))
     if mask is not None and mask.is_floating_point():
         raise ValueError(
             "The model adds a position bias or a float mask to its scores, "
@@ -58,21 +77,24 @@ def attend(
     if not getattr(attention, "grouped_heads", False):
         k, v = repeat_heads(k, q.shape[2]), repeat_heads(v, q.shape[2])
     if pattern.starts is None:
-        return _general(attention, q, k, v, pattern)
-    return _one_by_one(attention, q, k, v, pattern, pattern.starts)
+        return _general(attention, q, k, v, pattern), None
+    return _one_by_one(attention, q, k, v, pattern, pattern.starts), None
 
 
 def _exact(
-    attention: FullAttention | LocalAttention,
+    attention: Any,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     pattern: Pattern,
-    scale: float | None,
-) -> Tensor:
+    scores: Scores,
+    wants_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
     """The softmax kernel takes every part of a pattern as it is."""
     window, key_mask, mask, limits = pattern.window, pattern.key_mask, pattern.mask, None
-    if (own := attention.window()) is not None:
+    model_options = {"softcap": scores.softcap, "sinks": scores.sinks}
+    options = model_options | attention._score_options(q)
+    if (own := options.pop("window")) is not None:
         if q.shape[1] != k.shape[1] and not pattern.causal:
             raise ValueError(
                 f"There are {q.shape[1]} queries for {k.shape[1]} keys and no causal order, so a "
@@ -80,27 +102,26 @@ def _exact(
             )
         window = own if window is None else (min(own[0], window[0]), min(own[1], window[1]))
     shape = *q.shape[:3], v.shape[3]
-    if pattern.starts is not None and mask is None:
+    if pattern.starts is not None and mask is None and not wants_weights:
         q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
         key_mask = None if key_mask is None else key_mask.reshape(1, -1)
         limits = boundaries(pattern.starts)
-    elif pattern.starts is not None and mask is not None:
+    elif pattern.starts is not None:
         sequence = pattern.starts.cumsum(1)[:, None]
         same = sequence[..., None] == sequence[..., None, :]
-        mask = mask.where(same, -math.inf) if mask.is_floating_point() else mask & same
-    return softmax_attention(
-        q,
-        k,
-        v,
-        causal=pattern.causal,
-        window=window,
-        offset=pattern.offset,
-        key_mask=key_mask,
-        mask=mask,
-        scale=attention._scale or scale,
-        dropout=attention._dropout_rate,
-        cu_seqlens=limits,
-    ).view(shape)
+        if mask is None:
+            mask = same
+        else:
+            mask = mask.where(same, -math.inf) if mask.is_floating_point() else mask & same
+    temperature = attention._temperature(q)
+    q, scale = fold_scale(q, scores.scale if temperature is None else temperature)
+    options |= {"causal": pattern.causal, "window": window, "offset": pattern.offset}
+    options |= {"key_mask": key_mask, "mask": mask, "scale": scale}
+    rate = attention._dropout_rate
+    if wants_weights:
+        weights = dropout(softmax_weights(q, k, **options), rate)
+        return weighted_values(weights, v, key_mask), weights
+    return softmax_attention(q, k, v, dropout=rate, cu_seqlens=limits, **options).view(shape), None
 
 
 def _one_by_one(
@@ -133,8 +154,8 @@ def _general(attention: Any, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) 
 
     # Attentions put query i at key i, so blank queries fill the places of cached tokens. Top-k
     # has no use for places, and reformer, which makes its keys from the queries, must refuse.
-    placeless = isinstance(attention, (ExactTopKAttention, ReformerAttention))
-    if pattern.causal and pattern.offset and pattern.mask is None and not placeless:
+    positional = getattr(attention, "positional", True)
+    if pattern.causal and pattern.offset and pattern.mask is None and positional:
         if real_queries is None:
             real_queries = q.new_ones(batch, queries, dtype=torch.bool)
         real_queries = pad(real_queries, (pattern.offset, 0))

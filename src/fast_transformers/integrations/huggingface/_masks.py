@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from ._pattern import Pattern, find_pattern
+from ..._support.torch_internals import as_plain_tensors, map_instances
+from ._pattern import Pattern, find_pattern, marked_starts
 
 _METADATA = ("__get__", "size", "dim", "stride", "storage_offset")
 
@@ -29,11 +29,11 @@ class PatternMask(Tensor):
         if func is Tensor.contiguous:
             return args[0]
         if func.__name__ in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with as_plain_tensors():
                 answer = func(*args, **(kwargs or {}))
             if not isinstance(answer, Tensor):
                 return answer
-        args, kwargs = tree_map_only(cls, lambda mask: mask.matrix(), (args, kwargs or {}))
+        args, kwargs = map_instances(cls, lambda mask: mask.matrix(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -108,38 +108,23 @@ def read_pattern(
         size = extras.get("sliding_window")
         window = (size - 1, size - 1) if size else None
         pattern = Pattern(causal, max(keys - queries, 0) if causal else 0, window, own_keys=causal)
-    starts = _sequence_starts(pattern, q, k, extras)
+    starts = _sequence_starts(q, k, extras)
     if starts is None:
         return pattern
     return pattern._replace(starts=starts if pattern.starts is None else starts | pattern.starts)
 
 
-def _sequence_starts(
-    pattern: Pattern, q: Tensor, k: Tensor, extras: dict[str, Any]
-) -> Tensor | None:
-    """Bool (N,L), if the call holds packed sequences. With a cache, no mask shows them."""
-    batch, queries = q.shape[:2]
-    limits, positions = extras.get("cu_seq_lens_q"), extras.get("position_ids")
-    if limits is not None:
-        key_limits = extras.get("cu_seq_lens_k")
-        same = key_limits is None or torch.equal(limits, key_limits)
-        whole = limits[0] == 0 and limits[-1] == batch * queries and (limits.diff() >= 0).all()
-        if not (same and whole and queries == k.shape[1]):
-            raise ValueError(
-                f"cu_seq_lens_q is {limits.tolist()}, but must rise from 0 to {batch * queries} "
-                "and equal cu_seq_lens_k, with no earlier tokens in the cache."
-            )
-        starts = torch.isin(torch.arange(batch * queries, device=q.device), limits.to(q.device))
-        starts = starts.view(batch, queries)
-    elif (
-        pattern.causal
-        and pattern.key_mask is None
-        and pattern.offset == 0
-        and positions is not None
-        and positions.shape in ((1, queries), (batch, queries))
-    ):
-        starts = (positions == 0).expand(batch, queries).clone()
-    else:
+def _sequence_starts(q: Tensor, k: Tensor, extras: dict[str, Any]) -> Tensor | None:
+    """Bool (N,L), if `cu_seq_lens_q` marks packed sequences.
+
+    `position_ids` are not read here. Where they mean packing, transformers puts that in the mask.
+    """
+    limits, key_limits = extras.get("cu_seq_lens_q"), extras.get("cu_seq_lens_k")
+    if limits is None:
         return None
-    starts[:, :1] = True
-    return starts if starts[:, 1:].any() else None
+    if q.shape[1] != k.shape[1] or not (key_limits is None or torch.equal(limits, key_limits)):
+        raise ValueError(
+            f"cu_seq_lens_q is {limits.tolist()}, but must equal cu_seq_lens_k, with no earlier "
+            "tokens in the cache."
+        )
+    return marked_starts(q, None, limits)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _BLOCK = 256  # Rows of a mask that are held at a time.
 
@@ -95,3 +96,28 @@ def as_matrix(pattern: Pattern, queries: int, keys: int, device: torch.device) -
 def boundaries(starts: Tensor) -> Tensor:
     """cu_seqlens for the rows of a batch laid end to end."""
     return torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0]
+
+
+def starts_of(labels: Tensor, step: int = 0) -> Tensor:
+    """Bool (N,L): True at each row's first token, and where the labels do not rise by `step`."""
+    return pad(labels.diff() != step, (1, 0), value=True)
+
+
+def marked_starts(x: Tensor, seq_idx: Tensor | None, limits: Tensor | None) -> Tensor | None:
+    """Bool (N,L) for x (N,L,...), if `seq_idx` or `cu_seq_lens_q` puts two sequences in a row."""
+    if seq_idx is None and limits is None:
+        return None
+    batch, length = x.shape[:2]
+    starts = starts_of(x.new_zeros(batch, length))
+    if seq_idx is not None:
+        if seq_idx.shape not in ((batch, length), (1, length)):
+            raise ValueError(f"seq_idx is {tuple(seq_idx.shape)}, but must be {batch, length}.")
+        starts |= starts_of(seq_idx)
+    if limits is not None:
+        if not (limits[0] == 0 and limits[-1] == batch * length and (limits.diff() >= 0).all()):
+            raise ValueError(
+                f"cu_seq_lens_q is {limits.tolist()}, but must rise from 0 to {batch * length}."
+            )
+        places = torch.arange(batch * length, device=x.device).view(batch, length)
+        starts |= torch.isin(places, limits.to(x.device))
+    return starts if starts[:, 1:].any() else None

@@ -1,6 +1,8 @@
 """Switching a loaded model to one of our attentions, through transformers' two interfaces."""
 
 import copy
+import inspect
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -10,23 +12,25 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.utils import output_capturing
 
+from ..._support.torch_internals import has_hooks
 from ...attention_registry import AttentionRegistry
 from ...builders import AttentionBuilder
-from ._attend import attend
+from ..routes import Routes
+from ._attend import Scores, attend
 from ._masks import build_mask, read_pattern
+from .delta import DeltaLayer, is_delta_layer
+from .recurrent import StrictPacking, is_recurrent_stack
 
 _IMPLEMENTATION = "fast_transformers"
 # Arguments with which some models change what attention computes.
 _UNSUPPORTED = {
-    "softcap": "a soft cap on its scores",
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
+    "sinks": "a sink for each token",
     "indices": "its own choice of keys",
     "block_indices": "its own choice of keys",
     "head_mask": "a head mask",
     "cache": "a paged cache",
-    "output_attentions": "the attention weights",
 }
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -34,6 +38,12 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 class _Choice:
     """One layer's attention. It is no child module, so the model's state_dict does not change."""
+
+    # Whether the layer's `is_causal` and `sliding_window` stand in for a missing mask. Eager
+    # attention reads neither, so they can be wrong in a model that runs no other.
+    flagged = True
+    # An encoder shares its config with the decoder, so masks cannot rule out cross attention.
+    in_encoder = False
 
     def __init__(self, name: str, options: dict[str, Any], attention: Any = None) -> None:
         self.name, self.options, self.attention = name, options, attention
@@ -89,6 +99,12 @@ def use_attention(model: _Model, name: str, **options: Any) -> _Model:
                 f"{type(part).__name__} does not use transformers' AttentionInterface, so its "
                 "attention cannot be switched."
             )
+    routes = Routes()  # They stay, and rest while the model is switched back.
+    for stack in filter(is_recurrent_stack, modules):
+        switched = partial(_is_switched, stack)
+        routes.add(StrictPacking, stack, switched)
+        for layer in filter(is_delta_layer, stack.modules()):
+            routes.add(DeltaLayer, layer, switched)
     # The choice of attention is kept in the config, which other models may share.
     copies: dict[int, Any] = {}
     for module in modules:
@@ -96,9 +112,18 @@ def use_attention(model: _Model, name: str, **options: Any) -> _Model:
             if isinstance(value, PreTrainedConfig):
                 setattr(module, attribute, copy.deepcopy(value, copies))
         vars(module)["_fast_attention"] = _Choice(name, options, common)
-    for part in models:
+    for part in models:  # Inner models come later, and so decide for their own layers.
+        crosses = "encoder_hidden_states" in inspect.signature(part.forward).parameters
+        for module in part.modules():
+            choice = vars(module)["_fast_attention"]
+            choice.flagged = part._supports_sdpa
+            choice.in_encoder = type(part).__name__.endswith("Encoder") and not crosses
         part.set_attn_implementation(_IMPLEMENTATION)
     return model
+
+
+def _is_switched(stack: Any) -> bool:
+    return bool(stack.config._attn_implementation == _IMPLEMENTATION)
 
 
 def _common_attention(name: str, options: dict[str, Any]) -> Any:
@@ -125,7 +150,7 @@ def _attention(
     scaling: float | None = None,
     position_bias: Tensor | None = None,
     **extras: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """Our entry in transformers' AttentionInterface: (N,H,L,·) tensors in, (N,L,H,D) out."""
     choice = vars(module).get("_fast_attention")
     if choice is None:
@@ -142,10 +167,25 @@ def _attention(
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if q.shape[0] == 1:  # Learnt queries serve the whole batch.
         q = q.expand(k.shape[0], -1, -1, -1)
+    if attention_mask is None and not choice.flagged:
+        extras |= {"is_causal": False, "sliding_window": None}
     pattern = read_pattern(module, q, k, attention_mask, extras)
+    if choice.in_encoder and pattern.key_mask is not None and q.shape[1] == k.shape[1]:
+        pattern = pattern._replace(own_keys=True)
     attention = choice.prepared(q, module.training, dropout)
     scale = None if choice.options.get("softmax_temp") else scaling
-    return attend(attention, q, k, v, pattern, scale, position_bias), None
+    scores = Scores(scale, extras.get("softcap"), position_bias, extras.get("s_aux"))
+    return attend(attention, q, k, v, pattern, scores, _wants_weights(module, extras))
+
+
+def _wants_weights(module: nn.Module, extras: dict[str, Any]) -> bool:
+    by_default = getattr(getattr(module, "config", None), "output_attentions", False)
+    if extras.get("output_attentions", by_default):
+        return True
+    # Not every model passes the flag down. All collect the weights with hooks.
+    collector: Any = output_capturing._active_collector
+    collected = collector.get() if has_hooks(module) else None
+    return any(name.endswith("attentions") for name in collected or ())
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)

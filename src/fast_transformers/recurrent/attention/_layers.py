@@ -5,13 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._projection import project
-from ...attention._masks import MaskLike
-from ...attention._projections import Projections, gate_inputs
-from ...functional._rotary import rotate, token_positions
-from .._steps import check_batch, check_token, memory_lengths, prefill, real_tokens, state_or_memory
+from ..._layers.dense import project
+from ..._layers.masks import MaskLike
+from ..._layers.projections import Projections, gate_inputs
+from ...attention import AttentionLayer
+from ...functional.rotary import token_positions
+from ..steps import check_batch, check_token, memory_lengths, prefill, real_tokens, state_or_memory
+from ..twin import twin_of
 
 
+@twin_of(AttentionLayer)
 class RecurrentAttentionLayer(Projections):
     """Self attention for one token.
 
@@ -29,7 +32,7 @@ class RecurrentAttentionLayer(Projections):
         k, v = self._project_memory(key, value)
         if self.rotary:
             state, seen = _split_position(state, query)
-            q, k = rotate(seen, q, k)
+            q, k = self._rotate(seen, q, k)
         attention = self.inner_attention
         k, v = self._fit_heads(k, v)
         heads, state = attention(q, k, v, state, **gate_inputs(attention, query))
@@ -53,7 +56,7 @@ class RecurrentAttentionLayer(Projections):
         k, v = self._project_memory(keys, values)
         if self.rotary:
             state, seen = _split_position(state, queries)
-            q, k = rotate(seen[:, None] + token_positions(q, real), q, k)
+            q, k = self._rotate(seen[:, None] + token_positions(q, real), q, k)
         attention = self.inner_attention
         k, v = self._fit_heads(k, v)
         extra = gate_inputs(attention, queries)
@@ -73,6 +76,7 @@ def _split_position(state: Any, x: Tensor) -> tuple[Any, Tensor]:
     return inner, seen
 
 
+@twin_of(AttentionLayer, "cross")
 class RecurrentCrossAttentionLayer(Projections):
     """Attention from one token to a memory, which is projected only when there is no state yet."""
 
@@ -110,7 +114,8 @@ class RecurrentCrossAttentionLayer(Projections):
             return None, None, key_lengths
         if keys is None or values is None:
             raise ValueError("The memory is None, but the first step needs it: there is no state.")
-        if self.rotary:
-            raise ValueError("rotary is for self attention, not RecurrentCrossAttentionLayer.")
+        if self.rotary or self.causal:
+            option = "rotary" if self.rotary else "causal"
+            raise ValueError(f"{option} is for self attention, not RecurrentCrossAttentionLayer.")
         self._check_sequences(keys=keys, values=values)
         return *self._fit_heads(*self._project_memory(keys, values)), key_lengths

@@ -1,5 +1,5 @@
 """Another import path for RecurrentCrossAttentionLayer."""
 
-from .._layers import RecurrentCrossAttentionLayer
+from .. import RecurrentCrossAttentionLayer
 
 __all__ = ["RecurrentCrossAttentionLayer"]

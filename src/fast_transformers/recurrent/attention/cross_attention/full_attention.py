@@ -1,5 +1,5 @@
 """Another import path for RecurrentCrossFullAttention."""
 
-from .._cross import RecurrentCrossFullAttention
+from .. import RecurrentCrossFullAttention
 
 __all__ = ["RecurrentCrossFullAttention"]

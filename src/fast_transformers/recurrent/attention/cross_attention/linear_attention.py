@@ -1,5 +1,5 @@
 """Another import path for RecurrentCrossLinearAttention."""
 
-from .._cross import RecurrentCrossLinearAttention
+from .. import RecurrentCrossLinearAttention
 
 __all__ = ["RecurrentCrossLinearAttention"]

@@ -1,5 +1,5 @@
 """Another import path for RecurrentAttentionLayer."""
 
-from .._layers import RecurrentAttentionLayer
+from .. import RecurrentAttentionLayer
 
 __all__ = ["RecurrentAttentionLayer"]

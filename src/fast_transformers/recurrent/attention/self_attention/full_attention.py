@@ -1,5 +1,5 @@
 """Another import path for RecurrentFullAttention."""
 
-from .._softmax import RecurrentFullAttention
+from .. import RecurrentFullAttention
 
 __all__ = ["RecurrentFullAttention"]

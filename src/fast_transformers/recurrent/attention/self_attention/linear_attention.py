@@ -1,5 +1,5 @@
 """Another import path for RecurrentLinearAttention."""
 
-from .._scans import RecurrentLinearAttention
+from .. import RecurrentLinearAttention
 
 __all__ = ["RecurrentLinearAttention"]

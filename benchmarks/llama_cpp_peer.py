@@ -1,0 +1,69 @@
+"""A Llama of transformers, run by llama.cpp as `make peers` built it for this machine."""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+_BUILD = Path(__file__).parent.parent / "build/llama"
+
+
+def greedy_generator(model: Any) -> Callable[[list[int], int], list[int]]:
+    """(prompt, count) ↦ new tokens, with weights and cache in the model's dtype."""
+    sys.path.append(str(_BUILD))
+    import llama_cpp
+
+    threads, kind = torch.get_num_threads(), _ggml_type(model.dtype)
+    options = {"n_threads": threads, "n_threads_batch": threads, "type_k": kind, "type_v": kind}
+    with tempfile.TemporaryDirectory() as folder:
+        _write_gguf(model, path := f"{folder}/model.gguf")
+        peer = llama_cpp.Llama(path, use_mmap=False, verbose=False, **options)
+
+    def generate(prompt: list[int], count: int) -> list[int]:
+        peer.reset()
+        new: list[int] = []
+        for _ in range(count):
+            peer.eval(new[-1:] or prompt)
+            logits = llama_cpp.llama_get_logits_ith(peer.ctx, -1)
+            new.append(int(np.ctypeslib.as_array(logits, (peer.n_vocab(),)).argmax()))
+        return new
+
+    return generate
+
+
+def _ggml_type(dtype: torch.dtype) -> Any:
+    from gguf import GGMLQuantizationType
+
+    return GGMLQuantizationType[{torch.float32: "F32", torch.bfloat16: "BF16"}[dtype]]
+
+
+def _write_gguf(model: Any, path: str) -> None:
+    import gguf
+
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, x in model.requires_grad_(False).named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # llama.cpp rotates neighbouring channels, and transformers those half a head apart.
+            x = x.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        x = x.float() if x.dim() == 1 else x  # Its norms take only float32.
+        data, kind = x.view(torch.uint8).numpy(), _ggml_type(x.dtype)
+        writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -1,0 +1,99 @@
+// y = residual + dropout(activation(x)) in one pass over memory, and its gradient in another.
+#include "dense/activation.h"
+#include "dense/rowwise.h"
+
+namespace {
+
+struct ActivateCall : DropoutCall {
+  FT_MORE_FIELDS(DropoutCall,
+  Tensor x;  // (rows, width), or twice as wide for swiglu.
+  Tensor residual, y;  // (rows, width). The first may be absent.
+  Activation activation;
+  )
+};
+
+struct ActivateBackwardCall : DropoutCall {
+  FT_MORE_FIELDS(DropoutCall,
+  Tensor x, y_gradient, x_gradient;
+  Activation activation;
+  )
+};
+
+// The first or second half of the columns for swiglu; else all, as part 0.
+Rows part_of(const Tensor& table, Index part, Index width) {
+  return Rows::of_table(table).columns(part * width, width);
+}
+
+class Activate {
+  const ActivateCall& call_;
+  const Index width_ = call_.y.size[1];
+  Scratch scratch_;
+  const RowDropout dropout_{call_, width_, scratch_};
+  const Matrix spare_ = scratch_.take(2, width_);
+
+ public:
+  explicit Activate(const ActivateCall& call) : call_(call) {}
+
+  void operator()(Index i) {
+    const Activation activation = call_.activation;
+    const bool gated = activation == Activation::kSwiglu;
+    float* y = spare_[0];
+    const float* x = row_of(part_of(call_.x, 0, width_), i, y);
+    const float* value = gated ? row_of(part_of(call_.x, 1, width_), i, spare_[1]) : nullptr;
+    for (Index j = 0, end = width_; j < end; j += kLanes) {
+      const Vec result = activated(activation, load(x + j));
+      store(y + j, gated ? result * load(value + j) : result);
+    }
+    dropout_.apply(i, y);
+    if (call_.residual) add_row(y, row_of(Rows::of_table(call_.residual), i, spare_[1]), width_);
+    Rows::of_table(call_.y).write(i, y);
+  }
+};
+
+class ActivateBackward {
+  const ActivateBackwardCall& call_;
+  const Index width_ = call_.y_gradient.size[1];
+  Scratch scratch_;
+  const RowDropout dropout_{call_, width_, scratch_};
+  const Matrix spare_ = scratch_.take(3, width_);
+
+ public:
+  explicit ActivateBackward(const ActivateBackwardCall& call) : call_(call) {}
+
+  void operator()(Index i) {
+    const Activation activation = call_.activation;
+    float *gradient = spare_[0], *value_gradient = spare_[1];
+    Rows::of_table(call_.y_gradient).read(i, gradient);
+    dropout_.apply(i, gradient);
+    const float* x = row_of(part_of(call_.x, 0, width_), i, spare_[2]);
+    if (activation == Activation::kSwiglu) {
+      const float* value = row_of(part_of(call_.x, 1, width_), i, value_gradient);
+      for (Index j = 0, end = width_; j < end; j += kLanes) {
+        const Vec gate = load(x + j), outer = load(gradient + j), inner = outer * load(value + j);
+        store(value_gradient + j, outer * activated(Activation::kSilu, gate));
+        store(gradient + j, pulled_back(Activation::kSilu, gate, inner));
+      }
+      part_of(call_.x_gradient, 1, width_).write(i, value_gradient);
+    } else {
+      for (Index j = 0, end = width_; j < end; j += kLanes) {
+        store(gradient + j, pulled_back(activation, load(x + j), load(gradient + j)));
+      }
+    }
+    part_of(call_.x_gradient, 0, width_).write(i, gradient);
+  }
+};
+
+void activate(const ActivateCall& call) {
+  prepare_table(call.y);
+  each_row<Activate>(call, call.y);
+}
+
+void activate_backward(const ActivateBackwardCall& call) {
+  prepare_table(call.x_gradient);
+  each_row<ActivateBackward>(call, call.x_gradient);
+}
+
+}  // namespace
+
+FT_KERNEL(activate)
+FT_KERNEL(activate_backward)

@@ -1,0 +1,177 @@
+// Softmax attention in one pass over the keys, with a running maximum and sum per query.
+#include <optional>
+
+#include "softmax/results.h"
+#include "softmax/rows.h"
+#include "softmax/sweep.h"
+
+namespace {
+
+// Pairs round the weights. The wide output also needs what that takes from them.
+bool keeps_remainders(const SoftmaxForward& call) { return call.paired && call.wide_output; }
+
+// Many queries, one per lane.
+class TiledAttention {
+  struct Tile : QueryTile {
+    Buffer sums, remainders;  // D x kTile
+    float peak[kTile], total[kTile];
+    explicit Tile(const SoftmaxForward& call)
+        : QueryTile(call),
+          sums(whole_vectors(call.value_width()), kTile),
+          remainders(keeps_remainders(call) ? whole_vectors(call.value_width()) : 0, kTile) {}
+  };
+
+  const SoftmaxForward& call_;
+  std::vector<Tile> tiles_;
+  Buffer key_rows_, value_rows_, remainders_, wide_rows_;
+  Scores scores_;
+
+  // Turns scores into exp(score - peak), and gives the factor by which earlier sums shrink.
+  template <int Vectors>
+  FT_INLINE void exponentiate(Tile& tile, Index lane, Index keys, float* shrink) {
+    const Matrix scores = scores_.from(0, lane);
+    Vec peak[Vectors], total[Vectors];
+    FT_UNROLL for (int v = 0; v < Vectors; ++v) peak[v] = load(tile.peak + lane + v * kLanes);
+    for (Index j = 0; j < keys; ++j) {
+      FT_UNROLL for (int v = 0; v < Vectors; ++v) peak[v] =
+          max(load(scores[j] + v * kLanes), peak[v]);
+    }
+    FT_UNROLL for (int v = 0; v < Vectors; ++v) {
+      const Index at = lane + v * kLanes;
+      store(shrink + at, exp(load(tile.peak + at) - shift_for(peak[v])));
+      store(tile.peak + at, peak[v]);
+      peak[v] = shift_for(peak[v]);
+      total[v] = Vec{};
+    }
+    for (Index j = 0; j < keys; ++j) {
+      FT_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Vec weight = exp(load(scores[j] + v * kLanes) - peak[v]);
+        total[v] += weight;
+        store(scores[j] + v * kLanes, weight);
+      }
+    }
+    FT_UNROLL for (int v = 0; v < Vectors; ++v) {
+      const Index at = lane + v * kLanes;
+      store(tile.total + at, load(tile.total + at) * load(shrink + at) + total[v]);
+    }
+  }
+
+  void drop(const Dropout dropout, const Tile& tile, const KeyTile& keys, const Patch patch) {
+    uint32_t columns[kTile];
+    for (Index j = 0; j < patch.keys; ++j) {
+      columns[j] = dropout.column_seed<uint32_t>(keys.positions[patch.key + j]);
+    }
+    const Matrix weights = scores_;
+    for (Index lane = patch.lane; lane < patch.lane + patch.lanes; lane += kLanes) {
+      const Bits rows = dropout.row_seed(load<Bits>(tile.positions + lane));
+      for (Index j = 0; j < patch.keys; ++j) {
+        store(weights[j] + lane, dropout.kept(rows ^ columns[j]) ? load(weights[j] + lane) : Vec{});
+      }
+    }
+  }
+
+  FT_INLINE void add_values(Matrix sums, Matrix weights, const Patch& patch, const float* shrink) {
+    const Index per_row = call_.paired ? 2 : 1;
+    if (call_.paired) pair_rows(weights, patch.keys, patch.lanes);
+    matmul(sums.from(0, patch.lane), {Onto::kScaleColumns, shrink + patch.lane},
+           transposed(value_rows_.from(patch.key / per_row, 0)).in_pairs(call_.paired), weights,
+           {call_.value_width(), patch.lanes, ceil_div(patch.keys, per_row)});
+  }
+
+  void absorb(Tile& tile, const KeyTile& keys, const Patch& patch, const Dropout& dropout) {
+    if (!scores_.compute(tile, keys, key_rows_, patch)) return;
+    float shrink[kTile];
+    const Index end = patch.lane + patch.lanes;
+    Index lane = patch.lane;
+    for (; lane + 2 * kLanes <= end; lane += 2 * kLanes) {
+      exponentiate<2>(tile, lane, patch.keys, shrink);
+    }
+    if (lane < end) exponentiate<1>(tile, lane, patch.keys, shrink);
+    if (dropout) drop(dropout, tile, keys, patch);
+    const Matrix weights = scores_.from(0, patch.lane);
+    if (keeps_remainders(call_)) {
+      fill(remainders_, patch.keys, patch.lanes, [weights](Index j, Index i) {
+        return load(weights[j] + i) - (Vec)rounded_for_pair(load(weights[j] + i));
+      });
+      add_values(tile.remainders, remainders_, patch, shrink);
+    }
+    add_values(tile.sums, weights, patch, shrink);
+  }
+
+ public:
+  explicit TiledAttention(const SoftmaxForward& call)
+      : call_(call),
+        key_rows_(kTile, call.width()),
+        value_rows_(kTile, call.value_width()),
+        remainders_(keeps_remainders(call) ? kTile : 0, kTile),
+        wide_rows_(keeps_remainders(call) ? kTile : 0, call.value_width()),
+        scores_(call) {}
+
+  void run(const QueryBlock& block, const QueryBlock* next) {
+    const Dropout dropout(call_, block.n, block.h);
+    const auto open = [&](Tile& tile, Index number) {
+      tile.read(call_, block, number, key_rows_);
+      fill(tile.sums, call_.value_width(), tile.count, [](Index, Index) { return Vec{}; });
+      tile.remainders.clear();
+      std::fill_n(tile.peak, kTile, -kInfinity);
+      std::fill_n(tile.total, kTile, 0.f);
+    };
+    const auto meet = [&](const KeyTile& keys, Tile* tile, const Tile* end) {
+      keys.read(key_rows_, value_rows_, kNan);  // Only allowed scores keep the NaN.
+      if (call_.paired) pair_rows(value_rows_, keys.count, call_.value_width());
+      for (; tile < end; ++tile) {
+        tile->for_each_patch(keys,
+                             [&](const Patch& patch) { absorb(*tile, keys, patch, dropout); });
+      }
+    };
+    const auto close = [&](const Tile& tile) {
+      transpose(value_rows_, tile.sums, call_.value_width(), tile.count);
+      if (keeps_remainders(call_)) {
+        fill(tile.sums, call_.value_width(), tile.count, [&](Index d, Index i) {
+          return load(tile.sums[d] + i) + load(tile.remainders[d] + i);
+        });
+        transpose(wide_rows_, tile.sums, call_.value_width(), tile.count);
+      }
+      const Matrix sums = value_rows_, wide = keeps_remainders(call_) ? wide_rows_ : value_rows_;
+      const HeadResults results(call_, block.n, block.h);
+      for (Index i = 0; i < tile.count; ++i) {
+        results.write(tile.positions[i], sums[i], wide[i], tile.peak[i], tile.total[i]);
+      }
+    };
+    sweep(call_, block, next, tiles_, {{&call_.k, &call_.v}, {&call_.q}, {&call_.output}}, open,
+          meet, close);
+  }
+};
+
+// Gives each block to the kernel that suits its size, and sets up only those that it needs.
+class Attention {
+  const SoftmaxForward& call_;
+  const Index few_;
+  std::optional<TiledAttention> tiled_;
+  std::optional<RowAttention> rows_;
+
+ public:
+  Attention(const SoftmaxForward& call, Index few) : call_(call), few_(few) {}
+
+  void operator()(const QueryBlock& block, const QueryBlock* next) {
+    if (block.count > few_) return (tiled_ ? *tiled_ : tiled_.emplace(call_)).run(block, next);
+    if (!rows_) rows_.emplace(call_, few_);
+    rows_->open(block, 1, 0, block.count);
+    rows_->meet({call_, block});
+    rows_->close();
+  }
+};
+
+}  // namespace
+
+void softmax(const SoftmaxForward& call) {
+  if (!call.batch() || !call.length()) return;
+  prepare_output(call.output);
+  if (call.wide_output) prepare_output(call.wide_output);
+  // The backward pass sums scores as the tiles do, and a large scale magnifies any other rounding.
+  const Index few = -1 <= call.scale && call.scale <= 1 ? kFewQueries : 0;
+  if (call.length() <= few && !call.cu_seqlens && !call.indices) return decode(call);
+  for_all_blocks(call, [&] { return Attention(call, few); });
+}
+
+FT_KERNEL(softmax)

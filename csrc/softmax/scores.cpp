@@ -1,0 +1,69 @@
+#include "softmax/scores.h"
+
+Scores::Scores(const SoftmaxCall& call)
+    : Buffer(kTile, kTile),
+      call_(call),
+      mask_rows_(call.mask ? kTile : 0, kTile),
+      bias_(call.mask ? kTile : 0, kTile) {}
+
+// Returns the patch's flags, as in MaskSummary. If it is mixed, `bias_` holds its entries.
+unsigned Scores::read_mask(const QueryTile& queries, const KeyTile& keys, const Patch& patch) {
+  const QueryBlock& block = keys.block();
+  const Index count = std::min(patch.lanes, queries.count - patch.lane);
+  const Index end = patch.key + patch.keys;
+  const int32_t* positions = queries.positions + patch.lane;
+  if (block.summary) {
+    const unsigned flags = block.summary->of(block.n, block.h, {positions[0], positions[count - 1]},
+                                             {keys.positions[patch.key], keys.positions[end - 1]});
+    if (flags != MaskSummary::kMixed) return flags;
+  }
+  const Index rows = call_.mask.stride[2] ? count : 1;
+  bool allows = false;
+  for (Index i = 0; i < rows; ++i) {
+    allows |= keys.read_mask(block.h, positions[i], patch.key, end, mask_rows_[i]);
+  }
+  if (!allows) return MaskSummary::kAlters;
+  if (rows == 1) {
+    fill(bias_.from(0, patch.lane), patch.keys, patch.lanes,
+         [row = mask_rows_[0]](Index j, Index) { return splat(row[j]); });
+  } else {
+    transpose(bias_.from(0, patch.lane), mask_rows_, rows, patch.keys);
+  }
+  return MaskSummary::kMixed;
+}
+
+bool Scores::compute(const QueryTile& queries, const KeyTile& keys, Matrix key_rows,
+                     const Patch& patch, Matrix cap_slopes) {
+  const unsigned flags = call_.mask ? read_mask(queries, keys, patch) : +MaskSummary::kAllows;
+  if (!(flags & MaskSummary::kAllows)) return false;
+  const float scale = call_.scale;
+  const Matrix own = from(0, patch.lane);
+  matmul(own, call_.paired ? Onto{Onto::kOverwriteScaled, &scale} : kOverwrite,
+         plain(key_rows.from(patch.key, 0)).in_pairs(call_.paired),
+         queries.transposed.from(0, patch.lane), {patch.keys, patch.lanes, call_.depth()});
+
+  const ScoreRule rule(call_, keys.block().h);
+  if (call_.softcap) {
+    fill(own, patch.keys, patch.lanes,
+         [=](Index j, Index i) FT_INLINE_LAMBDA { return rule.capped(load(own[j] + i)); });
+  }
+  if (cap_slopes.data) {
+    fill(cap_slopes.from(0, patch.lane), patch.keys, patch.lanes,
+         [=](Index j, Index i) { return rule.slope_of_cap(load(own[j] + i)); });
+  }
+
+  const bool masked = flags & MaskSummary::kAlters, biased = ScoreRule::has_biases(call_);
+  if (!masked && !biased && !patch.ragged) return true;
+  const Matrix scores = *this, bias = bias_;
+  for (Index lane = patch.lane; lane < patch.lane + patch.lanes; lane += kLanes) {
+    const PlaceVector query = PlaceVector::across(queries, lane);
+    for (Index j = 0, end = patch.keys; j < end; ++j) {
+      const Ints key = Ints{} + keys.positions[patch.key + j];
+      Vec score = load(scores[j] + lane);
+      if (biased) score = rule.biased(score, query, key);
+      if (masked) score = rule.masked(score, load(bias[j] + lane));
+      store(scores[j] + lane, rule.within_reach(score, query, key));
+    }
+  }
+  return true;
+}

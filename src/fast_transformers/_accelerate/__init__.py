@@ -1,0 +1,32 @@
+"""One line that puts a model on our kernels.
+
+Modules whose work we know get a route that does it. Any other may call torch's attention from
+anywhere, so a TorchFunctionMode watches its forward, and only that: it slows every call to torch.
+"""
+
+from torch import nn
+
+from ._handle import Acceleration
+from ._plan import route_model
+
+__all__ = ["accelerate"]
+
+
+def accelerate(model: nn.Module) -> Acceleration:
+    """Run a model's attention and dense layers on our CPU kernels, wherever those are faster.
+
+    It works in place, in inference and training. Results stay the same within rounding, though
+    dropout draws other masks. Other models, other devices and the state dict are unaffected.
+
+    Args:
+        model: Any module: your own, torch's, timm's or one from transformers.
+
+    Returns:
+        A handle whose `remove()` undoes this. It is also a context manager, and printing it shows
+        what was routed, and what was left and why.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.")
+    handle = Acceleration(type(model).__name__)
+    route_model(model, handle)
+    return handle

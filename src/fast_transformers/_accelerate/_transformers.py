@@ -1,0 +1,161 @@
+"""Routes for the modules of transformers. The model's config and masks stay as they are."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.pytorch_utils import Conv1D
+
+from .._layers.dense import linear
+from .._support.torch_internals import has_hooks
+from ..functional import softmax_attention
+from ..integrations.huggingface.delta import DeltaLayer, is_delta_layer
+from ..integrations.huggingface.recurrent import Packing, has_delta_layers, is_recurrent_stack
+from ..integrations.routes import Rebound, Route, names_in
+from ._limits import attention_obstacle, obstacle
+from ._watch import Mode, Unwatched, under
+
+INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+_EAGER_ARGUMENTS = {
+    *("module", "query", "key", "value", "attention_mask", "scaling", "dropout", "kwargs"),
+    *("softcap", "position_bias"),
+}
+
+
+def route_for(module: nn.Module) -> type[Route] | None:
+    """The route that does this module's work, if it is one of transformers' that we know."""
+    forward = inspect.unwrap(type(module).forward)
+    if not forward.__module__.startswith("transformers."):
+        return None
+    if forward is Conv1D.forward:
+        return TransposedDense
+    if is_delta_layer(module):
+        return DeltaLayer
+    return Attention if INTERFACE in names_in(forward.__code__) else None
+
+
+def assistant_for(module: nn.Module) -> type[Route] | None:
+    return Packing if is_recurrent_stack(module) and has_delta_layers(module) else None
+
+
+class TransposedDense(Unwatched):
+    """GPT-2's Conv1D."""
+
+    label = "dense layer, where its size suits a kernel"
+
+    def compute(self, x: Tensor) -> Any:
+        weight, bias = self.module.weight, self.module.bias
+        if self.declines(obstacle(x, weight, bias)):
+            return self.stock(x)
+        return linear(x, weight.t(), bias)
+
+
+class Attention(Unwatched):
+    """The module's own forward, which asks us for its attention function."""
+
+    label = "attention"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.mode = Mode(self)
+        self.forward = Rebound(self.replaced, **{INTERFACE: _Interface(self)})
+        names = list(inspect.signature(self.replaced).parameters)[1:]
+        self.flag_at = names.index("output_attentions") if "output_attentions" in names else None
+
+    def compute(self, /, *args: Any, **kwargs: Any) -> Any:
+        positional = self.flag_at is not None and args[self.flag_at : self.flag_at + 1] == (True,)
+        if positional or kwargs.get("output_attentions"):
+            self.declines("it is asked for its weights")
+            return self.stock(*args, **kwargs)
+        return self.forward(self.module, *args, **kwargs)
+
+    def sdpa(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        call: Any = module, query, key, value, *args
+        # The mode would find this too, but a short call should not pay for a mode.
+        if reason := attention_obstacle(query, key, value, kwargs.get("dropout", 0.0)):
+            self.declines(reason)
+            return sdpa_attention_forward(*call, **kwargs)
+        return under(self.mode, sdpa_attention_forward, call, kwargs)
+
+    def eager(self, theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The only attention of models with a soft cap or sinks."""
+        call = _signature(theirs).bind(*args, **kwargs)
+        call.apply_defaults()
+        given = call.arguments
+        if self.declines(_eager_obstacle(given)):
+            return theirs(*args, **kwargs)
+        module, mask, bias = given["module"], given["attention_mask"], given.get("position_bias")
+        q, k, v = (given[name].transpose(1, 2) for name in ("query", "key", "value"))
+        y = softmax_attention(
+            q,
+            k,
+            v,
+            mask=mask if bias is None else bias if mask is None else bias + mask,
+            scale=given.get("scaling"),
+            dropout=given.get("dropout", 0.0) if module.training else 0.0,
+            softcap=given.get("softcap"),
+            sinks=module.sinks if "sinks" in theirs.__code__.co_names else None,
+        )
+        return y, None
+
+
+class _Interface:
+    """transformers' table of attention functions, as one module sees it."""
+
+    def __init__(self, route: Attention) -> None:
+        self.route = route
+
+    def get_interface(self, implementation: str, default: Callable[..., Any]) -> Any:
+        function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, default)
+        if function is sdpa_attention_forward:
+            return self.route.sdpa
+        if function is default and _is_known_eager(default):
+            return partial(self.route.eager, default)
+        self.route.declines(f"its attention is {implementation!r}, in a form that we do not know")
+        return function
+
+    def __getitem__(self, implementation: str) -> Any:
+        return ALL_ATTENTION_FUNCTIONS[implementation]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(ALL_ATTENTION_FUNCTIONS, name)
+
+
+_signature = cache(inspect.signature)
+
+
+@cache
+def _is_known_eager(function: Any) -> bool:
+    """Each family has its own copy of a few forms, which their arguments tell apart."""
+    # By its globals, since functools.wraps gives a patch the names of the original.
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return (
+        home.startswith("transformers.models.")
+        and function.__name__ == "eager_attention_forward"
+        and _signature(function).parameters.keys() <= _EAGER_ARGUMENTS
+    )
+
+
+def _eager_obstacle(given: dict[str, Any]) -> str | None:
+    module, query, key, value = (given[name] for name in ("module", "query", "key", "value"))
+    added = [
+        x for name in ("attention_mask", "position_bias") if (x := given.get(name)) is not None
+    ]
+    dropout = given.get("dropout", 0.0) if module.training else 0.0
+    if reason := attention_obstacle(query, key, value, dropout, *added):
+        return reason
+    if has_hooks(module):  # That is also how transformers collects them.
+        return "a hook may read its weights"
+    if not all(x.dim() == 4 and x.dtype == query.dtype for x in (query, key, value)):
+        return "its tensors have an unusual shape or dtype"
+    if not all(
+        x.dim() == 4 and x.is_floating_point() and x.shape[3] == key.shape[2] for x in added
+    ):
+        return "its mask has an unusual shape or dtype"
+    return None

@@ -1,0 +1,1 @@
+"""The parts that parallel and recurrent models share, around the inner attention."""

@@ -1,0 +1,32 @@
+"""Private modules that pickles or published programs name, and where their contents are now."""
+
+import sys
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_PREFIX = f"{__package__}."
+
+#: An old module → its present home, and the names in it that have changed since.
+_MOVED: dict[str, tuple[str, dict[str, str]]] = {
+    "_blocks": ("_layers.blocks", {}),
+    "recurrent.attention._scans": ("recurrent.attention._named", {}),
+    "recurrent.attention._softmax": ("recurrent.attention._named", {}),
+    "recurrent._utils": ("recurrent.steps", {"check_state": "state_or_memory"}),
+}
+
+
+class _OldNames(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        is_old = name.startswith(_PREFIX) and name.removeprefix(_PREFIX) in _MOVED
+        return ModuleSpec(name, self) if is_old else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        home, renamed = _MOVED[module.__name__.removeprefix(_PREFIX)]
+        found = vars(import_module(_PREFIX + home))
+        vars(module).update({name: x for name, x in found.items() if not name.startswith("__")})
+        vars(module).update({old: found[new] for old, new in renamed.items()})
+
+
+sys.meta_path.append(_OldNames())

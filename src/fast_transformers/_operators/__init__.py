@@ -1,0 +1,11 @@
+"""The operators: one call of `backends.calls` each, known to autograd and to compilers."""
+
+from ..backends import calls
+from .operator import Operator
+
+softmax = Operator("softmax", calls.Softmax, inputs=5, outputs=2)
+scan = Operator("scan", calls.Scan, inputs=7, outputs=3)
+convolution = Operator("convolution", calls.Convolution, inputs=4, outputs=2)
+top_keys = Operator("top_keys", calls.TopKeys)
+hash_bits = Operator("hash_bits", calls.HashBits)
+kmeans = Operator("kmeans", calls.KMeans)

@@ -1,0 +1,150 @@
+"""Registers each call of `backends.calls` with torch, so that autograd and compilers know it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from .._support import torch_internals
+from ..backends import portable
+from . import _flops
+from .batched import one_gradient_at_a_time
+
+_library = torch.library.Library("fast_transformers", "DEF")
+
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    int: "SymInt",
+    int | None: "SymInt?",
+    float: "float",
+    float | None: "float?",
+    bool: "bool",
+    str: "str",
+}
+
+
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fast_transformers::{name}", fake, lib=_library)
+    return getattr(torch.ops.fast_transformers, name).default
+
+
+class _Eager(torch.autograd.Function):
+    """An operator's autograd rule without the dispatcher, which takes longer than a short call."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        *fields, request, operator = arguments
+        results = operator._run(operator.call_type(*fields), request)
+        operator._save(ctx, arguments[:-1], results)
+        ctx.operator = operator
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        return ctx.operator.backward(ctx, *gradients)
+
+
+class Operator:
+    """The torch operator `name(*call, backend)`, and `name_backward` if it is differentiable.
+
+    The first `inputs` fields of the call and the first `outputs` results carry gradients.
+    """
+
+    def __init__(self, name: str, call_type: Any, *, inputs: int = 0, outputs: int = 0) -> None:
+        self.name, self.call_type, self.inputs, self.outputs = name, call_type, inputs, outputs
+        hints = get_type_hints(call_type)
+        fields = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in hints.items())
+        self.tensors = sum(kind in (Tensor, Tensor | None) for kind in hints.values())
+        self.forward_op = _define(
+            f"{name}({fields}, str backend) -> Tensor[]",
+            lambda *arguments: self._run(call_type(*arguments[:-1]), arguments[-1]),
+            lambda *arguments: list(call_type(*arguments[:-1]).empty_results()),
+        )
+        if not inputs:
+            return
+        self.backward_op = _define(
+            f"{name}_backward({fields}, Tensor[] results, Tensor?[] gradients, bool[] needed, "
+            "str backend) -> Tensor[]",
+            self._run_backward,
+            lambda *arguments: [
+                x.new_empty(x.shape) for x in portable.flagged(arguments, arguments[-2])
+            ],
+        )
+        self.backward = one_gradient_at_a_time(self._backward)
+        torch.library.register_autograd(
+            self.forward_op,
+            lambda ctx, gradients: self.backward(ctx, *gradients),
+            setup_context=self._save,
+            lib=_library,
+        )
+
+    def __call__(self, call: Any) -> Sequence[Tensor]:
+        request = backends.requested()
+        results: Sequence[Tensor]
+        tensors = call[: self.tensors]
+        if torch_internals.ordinary(*tensors) and not torch_internals.is_profiling():
+            if self.inputs and torch_internals.recorded(*tensors):
+                results = _Eager.apply(*call, request, self)  # type: ignore[no-untyped-call]
+            else:
+                results = self._run(call, request)
+        elif torch_internals.needs_plain_torch():
+            if request not in (backends.AUTOMATIC, "portable"):
+                raise RuntimeError(
+                    f"The {request} back end cannot run under ONNX export, torch.func or "
+                    "forward-mode AD. The portable one can."
+                )
+            results = getattr(portable, self.name)(call)
+        else:
+            _flops.teach_counters(self.forward_op, self.call_type)
+            results = self.forward_op(*call, request)
+        return results
+
+    def _run(self, call: Any, request: str) -> list[Tensor]:
+        call.validate()
+        return list(getattr(backends.choose(request, self.name, call), self.name)(call))
+
+    def _run_backward(self, *arguments: Any) -> list[Tensor]:
+        *fields, results, gradients, needed, request = arguments
+        call = self.call_type(*fields)
+        kernel = getattr(backends.choose(request, self.name, call), f"{self.name}_backward")
+        gradients = list(map(torch_internals.materialised, gradients))
+        return list(kernel(call, results, gradients, needed))
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        kept, ctx.watches = output, []
+        if torch_internals.is_eager() and type(output[0]) is Tensor:
+            # The caller may change an output in place. That is rare, so instead of copying it
+            # for the backward pass we notice, and compute it again.
+            kept = [x.data for x in output]
+            ctx.watches = [
+                torch_internals.ChangeWatch(x) for x in output[: self.outputs] if x.numel()
+            ]
+        ctx.save_for_backward(*inputs[: self.tensors], *kept)
+        ctx.options = inputs[self.tensors :]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*output[self.outputs :])
+
+    def _backward(self, ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        *options, request = ctx.options
+        call = self.call_type(*saved[: self.tensors], *options)
+        needed = list(ctx.needs_input_grad[: self.inputs])
+        gradients = list(cotangents[: self.outputs])
+        if torch.is_grad_enabled():  # create_graph=True: the kernels differentiate only once.
+            found = portable.differentiate(getattr(portable, self.name), call, gradients, needed)
+        else:
+            results = list(saved[self.tensors :])
+            if any(watch.changed() for watch in ctx.watches):
+                results = self._run(call, request)
+            backward = self._run_backward
+            if not torch_internals.ordinary(*saved, *gradients) or torch_internals.is_profiling():
+                _flops.teach_counters(self.backward_op, self.call_type, backward=True)
+                backward = self.backward_op
+            found = backward(*call, results, gradients, needed, request)
+        remaining = iter(found)
+        return tuple(next(remaining) if flag else None for flag in ctx.needs_input_grad)

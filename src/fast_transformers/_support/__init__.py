@@ -1,0 +1,1 @@
+"""What every tier needs, and that knows nothing of attention."""

@@ -1,0 +1,74 @@
+"""Rotary positions (Su et al. 2021)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._operators.dense import kernels_take
+from .._support.torch_internals import ordinary, recorded
+from ..backends import native
+from .checks import accumulation_dtype
+
+
+def token_positions(
+    sequence: Tensor, real: Tensor | None, cu_seqlens: Tensor | None = None
+) -> Tensor:
+    """Int64 (N or 1, L): how many real tokens of its own sequence precede each of (N, L, ...)."""
+    places = torch.arange(sequence.shape[1], device=sequence.device)
+    positions = places[None] if real is None else real.long().cumsum(1) - real.long()
+    if cu_seqlens is None:
+        return positions
+    # The attention refuses bad boundaries. Until then, they must only not index out of range.
+    owners = (torch.bucketize(places, cu_seqlens, right=True) - 1).clamp(min=0)
+    return positions - positions[:, cu_seqlens[owners].clamp(0, sequence.shape[1] - 1)]
+
+
+def turned_channels(width: int, base: float, fraction: float) -> int:
+    """How many of a head's first channels are rotated."""
+    if not base > 0:
+        raise ValueError(f"rotary_base is {base}, but must be above 0.")
+    if not 0 < fraction <= 1:
+        raise ValueError(f"rotary_fraction is {fraction}, but must be above 0 and at most 1.")
+    turned = int(width * fraction)
+    if turned % 2 or not turned:
+        share = "" if fraction == 1 else f"rotary_fraction {fraction} of "
+        raise ValueError(f"rotary turns pairs of channels, but {share}a head has {turned} of them.")
+    return turned
+
+
+def _angles(positions: Tensor, half: int, base: float) -> Tensor:
+    """Float64 (..., 1, half), within ±π. Float32 would lose a thousandth by position 10,000."""
+    positions = positions.cpu() if positions.is_mps else positions  # MPS has no float64.
+    channels = torch.arange(half, dtype=torch.float64, device=positions.device)
+    turns = positions[..., None, None] * (base ** (channels / -half) / math.tau)
+    return (turns - turns.round()) * math.tau
+
+
+def _suits_kernel(positions: Tensor, tensors: tuple[Tensor, ...]) -> bool:
+    if not (kernels_take(*tensors) and ordinary(positions)) or recorded(*tensors):
+        return False
+    q, k = tensors[0].shape, tensors[-1].shape
+    fits = len(tensors) <= 2 and len(q) in (3, 4) and (q[:-2], q[-1]) == (k[:-2], k[-1])
+    return fits and positions.dtype is torch.int64
+
+
+def rotate(
+    positions: Tensor, *tensors: Tensor, base: float = 10_000.0, fraction: float = 1.0
+) -> list[Tensor]:
+    """Turn channels (c, c + R/2) of each (..., H, E) tensor by position · base^(−2c/R).
+
+    R = fraction · E. Later channels stay as they are.
+    """
+    half = turned_channels(tensors[0].shape[-1], base, fraction) // 2
+    if _suits_kernel(positions, tensors):
+        return native.rotate(positions.expand(tensors[0].shape[:-2]), tensors, base, half)
+    dtype = accumulation_dtype(tensors[0].dtype)
+    angles = _angles(positions, half, base).to(positions.device, dtype)
+    cos, sin = angles.cos(), angles.sin()
+    rotated = []
+    for x in tensors:
+        a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], -1)
+        turned = a * cos - b * sin, a * sin + b * cos, rest.to(dtype)
+        rotated.append(torch.cat(turned, dim=-1).to(x.dtype))
+    return rotated

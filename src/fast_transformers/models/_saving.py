@@ -1,0 +1,64 @@
+"""Our own checkpoints: a description of the modules in JSON, and their tensors in safetensors."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ._checkpoint import CONFIG, WEIGHTS, Checkpoint, optional, some
+from ._description import Describer, Rebuilder
+
+_FORMAT, _VERSION = "fast-transformers", 1
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def is_ours(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get("format") == _FORMAT
+
+
+def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    safetensors = optional("safetensors.torch")
+    describer = Describer(type(model))
+    config = {"format": _FORMAT, "version": _VERSION, "model": describer.module(model, "")}
+    tensors = {name: _on_its_own(x) for name, x in describer.tensors.items()}
+    folder = Path(folder).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    # Both files are whole and on the disk before either takes the place of an older one.
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
+        draft = Path(name)
+        (draft / CONFIG).write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
+        safetensors.save_file(tensors, draft / WEIGHTS, {"format": "pt"})
+        shutil.copymode(draft / CONFIG, draft / WEIGHTS)  # safetensors ignores the umask.
+        for file in WEIGHTS, CONFIG:
+            with (draft / file).open("r+b") as written:
+                os.fsync(written.fileno())
+        for file in WEIGHTS, CONFIG:
+            os.replace(draft / file, folder / file)
+
+
+def _on_its_own(x: Tensor) -> Tensor:
+    """safetensors takes no views. Most tensors are none, and need no copy."""
+    x = x.detach().cpu().contiguous()
+    return x if x.untyped_storage().nbytes() == x.nbytes else x.clone()
+
+
+def load(kind: type[_Model], checkpoint: Checkpoint, dtype: torch.dtype | None) -> _Model:
+    where, version = f"{CONFIG} of {checkpoint.name}", checkpoint.config.get("version")
+    if version != _VERSION:
+        raise ValueError(f"{where} has version {version!r}, but this release reads {_VERSION}.")
+    weights = checkpoint.read_weights()
+    rebuilder = Rebuilder(kind, weights, dtype)
+    try:
+        model = rebuilder.module(checkpoint.config["model"])
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{where} is damaged: {error!r}") from error
+    if not isinstance(model, kind):
+        raise ValueError(f"{where} describes a {type(model).__name__}, not a {kind.__name__}.")
+    if unused := weights.keys() - rebuilder.tensors.keys():
+        raise ValueError(f"{WEIGHTS} has {some(unused)}, for which {where} has no place.")
+    return model

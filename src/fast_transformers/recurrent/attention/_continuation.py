@@ -1,0 +1,146 @@
+"""The context in which a rule goes on from a state."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..._layers.cache import extend, last
+from ..._layers.masks import Masks
+from ...attention.context import Context
+from ...feature_maps.base import FeatureMap
+from ...functional import delta_attention, linear_attention
+from ...functional.convolution import short_convolution
+from ...functional.padding import padding_first
+
+State: TypeAlias = list[Tensor]
+
+
+class Continuation(Context):
+    """Causal attention of new tokens, after those that a state sums up.
+
+    Each attention of the rule takes its tensors from the front of the state, and each convolution
+    from the back. So the first two are always those of the first attention.
+    """
+
+    def __init__(
+        self, state: State | None, real: Tensor | None, inputs: Tensor | None, is_step: bool
+    ) -> None:
+        super().__init__(Masks(True, real, None), inputs)
+        self._given, self._is_step = state, is_step
+        self._unread = [] if state is None else list(state)
+        self._front: State = []
+        self._back: State = []
+
+    def next_state(self) -> State:
+        if self._unread:
+            raise self._misfit(f"{len(self._unread)} fewer")
+        return self._front + self._back
+
+    def _take(self, count: int, end: int = 0) -> State | None:
+        if self._given is None:
+            return None
+        if len(self._unread) < count:
+            raise self._misfit("more")
+        return [self._unread.pop(end) for _ in range(count)]
+
+    def _misfit(self, kept: str) -> ValueError:
+        return ValueError(
+            f"state has {len(self._given or ())} tensors, but this attention keeps {kept}. "
+            "Pass the state that the same model returned."
+        )
+
+    def _go_on(
+        self, scan: Callable[..., Any], state: State | Tensor | None, *args: Any, **options: Any
+    ) -> tuple[Tensor, Any]:
+        """The output of a function that takes a state, and its next state."""
+        y, state = scan(
+            *args, key_mask=self._masks.key_mask, state=state, return_state=True, **options
+        )
+        return y, state
+
+    def _linear(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        y, sums = self._go_on(linear_attention, self._take(2), q, k, v, causal=True, **options)
+        self._front += sums
+        return y
+
+    def _delta(self, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, **options: Any) -> Tensor:
+        (memory,) = self._take(1) or (None,)
+        y, memory = self._go_on(delta_attention, memory, q, k, v, beta, **options)
+        self._front.append(memory)
+        return y
+
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        (past,) = self._take(1, -1) or (None,)
+        y, past = self._go_on(short_convolution, past, x, weight, bias, **options)
+        self._back.insert(0, past)
+        return y
+
+    def _draw(self, feature_map: FeatureMap, device: torch.device) -> None:
+        if self._given is None:
+            super()._draw(feature_map, device)
+
+    def _for_listeners(self, weights: Tensor) -> Tensor:
+        return weights.squeeze(2) if self._is_step else weights
+
+    def _softmax(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """The cache is [keys (N, H, T, E), values (N, H, T, D)], and after padding a mask."""
+        window, real = options.pop("window", None), self._masks.key_mask
+        kept = None if window is None else window[0] + 1
+        if self._is_step:  # What is left of the cache is just what the query may see.
+            cache = self._extended(k, v, kept)
+            self._front += cache
+            return self._read(q, cache, causal=False, **options)
+        options["window"] = window
+        cache = joined = self._extended(k, v, None)
+        # Where distance counts, padding must not stand between real tokens.
+        distance_counts = window is not None or options.get("alibi") is not None
+        if real is not None and distance_counts:
+            cache = _padding_first(joined)
+        if real is None or not distance_counts or self._given is None:
+            y = self._read(q, joined, **options)
+        else:
+            order = padding_first(real)[:, :, None, None]
+            y = self._read(q.take_along_dim(order, 1), cache, **options)
+            y = y.take_along_dim(order.argsort(1), 1)
+        if kept is not None:  # Copies, since views would keep the whole prompt alive.
+            cache = [last(x, kept).clone() for x in cache]
+        self._front += cache
+        return y
+
+    def _extended(self, k: Tensor, v: Tensor, kept: int | None) -> State:
+        new, real = [k.transpose(1, 2), v.transpose(1, 2)], self._masks.key_mask
+        if (cache := self._take(2)) is None:  # Copies, so that the caller may reuse its tensors.
+            new += [] if real is None else [real]
+            return [x.clone(memory_format=torch.contiguous_format) for x in new]
+        for old, x in zip(cache, new, strict=True):
+            if old.dim() != 4 or old.shape[1] != x.shape[1] or old.shape[3] != x.shape[3]:
+                raise ValueError(
+                    f"state holds a tensor of {tuple(old.shape)}, but this attention keeps "
+                    f"(N, {x.shape[1]}, T, {x.shape[3]})."
+                )
+        if self._unread and self._unread[0].dtype == torch.bool:
+            cache.append(self._unread.pop(0))
+        elif real is not None:
+            cache.append(_all_real(cache[0]))
+        if len(cache) == 3:
+            new.append(_all_real(new[0]) if real is None else real)
+        return [extend(old, x, kept) for old, x in zip(cache, new, strict=True)]
+
+    def _read(self, q: Tensor, cache: State, **options: Any) -> Tensor:
+        """Attends from the last positions of the cache."""
+        k, v = cache[0].transpose(1, 2), cache[1].transpose(1, 2)
+        real = cache[2] if len(cache) == 3 else None
+        return super()._softmax(q, k, v, key_mask=real, offset=k.shape[1] - q.shape[1], **options)
+
+
+def _all_real(cache: Tensor) -> Tensor:
+    return torch.ones(cache.shape[0], cache.shape[2], dtype=torch.bool, device=cache.device)
+
+
+def _padding_first(cache: State) -> State:
+    keys, values, real = cache
+    order = padding_first(real)
+    moved = [x.take_along_dim(order[:, None, :, None], dim=2) for x in (keys, values)]
+    return [*moved, real.gather(1, order)]

@@ -1,0 +1,109 @@
+"""A second tree of modules over a model's weights, which follows what is done to the model."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .._support.snapshot import Snapshot
+from .._support.torch_internals import COMPILED_CALL, HOOK_TABLES
+
+#: The class that the twin of the module at a path has, if that is not the module's own.
+Recast = Callable[[nn.Module, tuple[str, ...]], type[nn.Module] | None]
+
+_OWN = "training", "_modules", COMPILED_CALL
+_GONE = object()
+_Class = TypeVar("_Class", bound=type)
+
+
+def twin_of(parallel: type, role: str = "self") -> Callable[[_Class], _Class]:
+    """Declares a class to be the recurrent form of another: in "self" or in "cross" attention."""
+
+    def declare(twin: _Class) -> _Class:
+        setattr(parallel, f"_{role}_twin", twin)
+        return twin
+
+    return declare
+
+
+def declared_twin(parallel: type, role: str = "self") -> type[nn.Module] | None:
+    """A subclass does not inherit one, since it may compute something else."""
+    twin: type[nn.Module] | None = vars(parallel).get(f"_{role}_twin")
+    return twin
+
+
+class _Pair:
+    """A module, its twin, and what the twin has taken from it so far."""
+
+    def __init__(self, source: nn.Module, path: tuple[str, ...], training: bool | None) -> None:
+        self.source, self.path = source, path
+        self.twin = nn.Module()
+        self.twin.training = source.training if training is None else training
+        self.attributes: dict[str, Any] = {}
+        self.modules: dict[str, Any] = {}
+        self.children: dict[str, _Pair] = {}
+
+    def update(self, recast: Recast, training: bool | None = None) -> None:
+        """Copies only what has changed in the source, so that changes to the twin stay."""
+        source, twin = self.source, self.twin
+        kind = recast(source, self.path)
+        twin.__class__ = kind or type(source)
+        # A recast module takes no hooks, which were written for the other signature.
+        left = _OWN if kind is None else (*_OWN, *HOOK_TABLES)
+        attributes = {name: x for name, x in vars(source).items() if name not in left}
+        for name, value in _changes(self.attributes, attributes):
+            _put(vars(twin), name, value)
+        for name, child in _changes(self.modules, source._modules):
+            self.children.pop(name, None)
+            if isinstance(child, nn.Module):
+                self.children[name] = _Pair(child, (*self.path, name), training)
+                child = self.children[name].twin
+            _put(twin._modules, name, child)
+        if twin._modules.keys() == source._modules.keys():  # A Sequential runs them in order.
+            for name in source._modules:
+                twin._modules[name] = twin._modules.pop(name)
+        self.attributes, self.modules = attributes, dict(source._modules)
+        for pair in self.children.values():
+            pair.update(recast, training)
+
+    def sources(self) -> Iterator[nn.Module]:
+        yield self.source
+        for pair in self.children.values():
+            yield from pair.sources()
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    found = [(name, new.get(name, _GONE)) for name in {**new, **old}]
+    return [(name, value) for name, value in found if value is not old.get(name, _GONE)]
+
+
+def _put(table: dict[str, Any], name: str, value: Any) -> None:
+    if value is _GONE:
+        table.pop(name, None)
+    else:
+        table[name] = value
+
+
+class Follower:
+    """Makes `twin`, and keeps it up to date. A copy or a pickle of the twin stands alone."""
+
+    def __init__(self, model: nn.Module, recast: Recast) -> None:
+        self._root, self._recast = _Pair(model, (), None), recast
+        self.twin = self._root.twin
+        self._update(None)
+
+    def follow(self) -> None:
+        if not self._snapshot.holds() or list(map(type, self._sources)) != self._kinds:
+            self._update(self.twin.training)
+
+    def _update(self, training: bool | None) -> None:
+        # Any refusal comes first, so that it leaves the twin whole.
+        for path, module in self._root.source.named_modules(remove_duplicate=False):
+            self._recast(module, tuple(filter(None, path.split("."))))
+        self._root.update(self._recast, training)
+        self._sources = list(self._root.sources())
+        self._kinds = list(map(type, self._sources))
+        self._snapshot = Snapshot(x for one in self._sources for x in (vars(one), one._modules))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()

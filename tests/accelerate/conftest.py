@@ -1,0 +1,36 @@
+from collections import Counter
+from importlib import import_module
+
+import pytest
+
+from fast_transformers import use_backend
+from fast_transformers._accelerate import _limits
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """Routes calls that would be too small to gain."""
+    monkeypatch.setattr(_limits, "SMALLEST_ATTENTION", 0)
+    monkeypatch.setattr(_limits, "SMALLEST_LAYER", 0)
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """Counts the routed calls. Attention is forced onto the native kernels."""
+    counts = Counter()
+
+    def spy(kernel, module, name):
+        function = getattr(import_module(f"fast_transformers.{module}"), name)
+
+        def counted(*args, **kwargs):
+            counts[kernel] += 1
+            with use_backend("native"):
+                return function(*args, **kwargs)
+
+        monkeypatch.setattr(f"fast_transformers.{module}.{name}", counted)
+
+    for module in "functional.sdpa", "_accelerate._torch_layers", "_accelerate._transformers":
+        spy("softmax", module, "softmax_attention")
+    spy("scan", "integrations.huggingface.delta", "delta_attention")
+    spy("linear", "backends.native", "linear")
+    return counts

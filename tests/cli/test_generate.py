@@ -1,0 +1,116 @@
+import re
+
+import pytest
+import torch
+from models.helpers import encoder
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from fast_transformers.cli import main
+from fast_transformers.models import LanguageModel
+
+TEMPLATE = "{% for m in messages %}{{m.role}}:{{m.content}};{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}answer:{% endif %}"
+ANSWER = "é\N{NO-BREAK SPACE}日本\t😀\x1b[2J\n."
+
+
+def saved(folder, vocab_size=256):
+    model = LanguageModel(vocab_size, encoder())
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    """A token for each byte and one for the end, beside a model in `tmp_path`."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({x: i for i, x in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    made = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE)
+    saved(tmp_path, 257)
+    made.save_pretrained(tmp_path)
+    return made
+
+
+@pytest.fixture
+def answering(monkeypatch):
+    """Makes every model stream these tokens, and gives what it was asked."""
+
+    def answer(tokens):
+        asked = {}
+
+        def stream(model, prompts, **options):
+            asked.update(options, prompts=prompts)
+            return ([token] for token in tokens)
+
+        monkeypatch.setattr(LanguageModel, "stream", stream)
+        return asked
+
+    return answer
+
+
+def test_it_prints_the_models_tokens_and_their_speed(tmp_path, capsys, tokenizer):
+    model = LanguageModel.from_pretrained(tmp_path)
+    letters = tokenizer.encode("abcdefghijklmnopqrstuvwxyz")
+    weight = model.head.weight.data
+    weight[~torch.isin(torch.arange(257), torch.tensor(letters))] = 0
+    model.save_pretrained(tmp_path)
+    assert main(["generate", str(tmp_path), "Hi", "--max-new-tokens", "9"]) == 0
+    output, report = capsys.readouterr()
+    (expected,) = model.generate([tokenizer.encode("user:Hi;answer:")], 9)
+    assert output == f"{tokenizer.decode(expected)}\n"
+    pattern = r"prompt: 15 tokens in \S+ s; generated: 9 tokens, [\d,.]+ tokens per second\n"
+    assert re.fullmatch(pattern, report)
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt"),
+    [(["--system", "Be brief"], "system:Be brief;user:Hi;answer:"), (["--raw"], "Hi")],
+)
+def test_the_template_and_characters_that_span_tokens(
+    command, tmp_path, tokenizer, answering, options, prompt
+):
+    asked = answering(tokenizer.encode(f"{ANSWER}<end>"))
+    assert command("generate", tmp_path, "Hi", *options) == ANSWER.replace("\x1b", "\\x1b") + "\n"
+    assert asked["prompts"] == [tokenizer.encode(prompt)] and asked["stop_tokens"] == {256}
+
+
+def test_a_model_of_bytes_needs_no_tokenizer(command, tmp_path, answering):
+    saved(tmp_path)
+    asked = answering(ANSWER.encode())
+    assert command("generate", tmp_path, "é") == ANSWER.replace("\x1b", "\\x1b") + "\n"
+    assert asked["prompts"] == [[0xC3, 0xA9]]
+
+
+def test_seeds(command, tmp_path):
+    def text(*options):
+        return command("generate", tmp_path, "a", "--max-new-tokens", 12, "--top-k", 99, *options)
+
+    saved(tmp_path)
+    assert text("--seed", 1) == text("--seed", 1) != text("--seed", 2)
+    assert text() != text()
+    assert text("--temperature", 0) == text("--temperature", 0)
+
+
+def test_refusals(refusal, tmp_path):
+    assert "has no config.json" in refusal("generate", tmp_path, "a")
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    assert "model_type in config.json is 'bert'" in refusal("generate", tmp_path, "a")
+    saved(tmp_path, 9)
+    assert "has no tokenizer" in refusal("generate", tmp_path, "a")
+    saved(tmp_path)
+    assert "PROMPT is empty" in refusal("generate", tmp_path, "")
+    assert "PROMPT: it has bytes" in refusal("generate", tmp_path, "\udcff")
+    assert "--system needs" in refusal("generate", tmp_path, "a", "--system", "b")
+    assert "--top-p: '2'" in refusal("generate", tmp_path, "a", "--top-p", 2)
+    assert "--temperature: 'inf'" in refusal("generate", tmp_path, "a", "--temperature", "inf")
+    (tmp_path / "tokenizer.json").write_text("{")
+    assert "cannot read the tokenizer" in refusal("generate", tmp_path, "a")
+
+
+@pytest.mark.pretrained
+def test_smollm2_answers(command):
+    question = "What is the capital of France?"
+    answer = command("generate", "HuggingFaceTB/SmolLM2-135M-Instruct", question)
+    assert "Paris" in answer and "<|im_end|>" not in answer
