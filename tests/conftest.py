@@ -8,7 +8,7 @@ from backends.native.harness import KERNELS, running_on
 import fast_transformers.builders  # noqa: F401 (the built-in types must outlive `registry`)
 from fast_transformers import use_backend
 from fast_transformers.attention_registry import AttentionRegistry, RecurrentAttentionRegistry
-from fast_transformers.backends.native import _dense
+from fast_transformers.backends.native import _dense, _library
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Or onnxruntime reports each session to its makers.
 
@@ -48,7 +48,7 @@ def use_own_products(monkeypatch):
     """Once called, dense layers take our matrix product, whoever made the processor."""
 
     def use():
-        monkeypatch.setattr(_dense, "_is_intel", lambda: False)
+        monkeypatch.setattr(_library, "is_intel", lambda: False)
         monkeypatch.setattr(_dense, "_has_onednn", lambda: False)
 
     return use

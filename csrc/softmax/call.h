@@ -22,6 +22,7 @@ struct SoftmaxCall {
   double scale, softcap, dropout_gain, self_bias;
   Index threads;
   Index paired;  // Whether tiles are multiplied as pairs of bfloat16s. Only in a forward pass.
+  Index on_matrix_unit;  // Whether a `MatrixUnit` multiplies those pairs.
   )
 
   Index batch() const { return q.size[0]; }

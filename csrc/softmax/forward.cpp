@@ -1,6 +1,7 @@
 // Softmax attention in one pass over the keys, with a running maximum and sum per query.
 #include <optional>
 
+#include "core/matrix_unit.h"
 #include "softmax/results.h"
 #include "softmax/rows.h"
 #include "softmax/sweep.h"
@@ -24,7 +25,9 @@ class TiledAttention {
   const SoftmaxForward& call_;
   std::vector<Tile> tiles_;
   Buffer key_rows_, value_rows_, remainders_, wide_rows_;
+  Buffer value_columns_;  // For the matrix unit, which cannot read a factor transposed.
   Scores scores_;
+  std::optional<MatrixUnit> unit_;
 
   // Turns scores into exp(score - peak), and gives the factor by which earlier sums shrink.
   template <int Vectors>
@@ -73,9 +76,15 @@ class TiledAttention {
   FT_INLINE void add_values(Matrix sums, Matrix weights, const Patch& patch, const float* shrink) {
     const Index per_row = call_.paired ? 2 : 1;
     if (call_.paired) pair_rows(weights, patch.keys, patch.lanes);
-    matmul(sums.from(0, patch.lane), {Onto::kScaleColumns, shrink + patch.lane},
-           transposed(value_rows_.from(patch.key / per_row, 0)).in_pairs(call_.paired), weights,
-           {call_.value_width(), patch.lanes, ceil_div(patch.keys, per_row)});
+    const Index first = patch.key / per_row;
+    const Left values =
+        unit_ ? plain(value_columns_.from(0, first)) : transposed(value_rows_.from(first, 0));
+    const Product product{sums.from(0, patch.lane),
+                          {Onto::kScaleColumns, shrink + patch.lane},
+                          values.in_pairs(call_.paired),
+                          weights,
+                          {call_.value_width(), patch.lanes, ceil_div(patch.keys, per_row)}};
+    unit_ ? MatrixUnit::multiply(product) : multiply(product);
   }
 
   void absorb(Tile& tile, const KeyTile& keys, const Patch& patch, const Dropout& dropout) {
@@ -105,7 +114,10 @@ class TiledAttention {
         value_rows_(kTile, call.value_width()),
         remainders_(keeps_remainders(call) ? kTile : 0, kTile),
         wide_rows_(keeps_remainders(call) ? kTile : 0, call.value_width()),
-        scores_(call) {}
+        value_columns_(call.on_matrix_unit ? whole_vectors(call.value_width()) : 0, kTile / 2),
+        scores_(call) {
+    if (call.on_matrix_unit) unit_.emplace();
+  }
 
   void run(const QueryBlock& block, const QueryBlock* next) {
     const Dropout dropout(call_, block.n, block.h);
@@ -119,6 +131,8 @@ class TiledAttention {
     const auto meet = [&](const KeyTile& keys, Tile* tile, const Tile* end) {
       keys.read(key_rows_, value_rows_, kNan);  // Only allowed scores keep the NaN.
       if (call_.paired) pair_rows(value_rows_, keys.count, call_.value_width());
+      if (unit_)
+        transpose(value_columns_, value_rows_, ceil_div(keys.count, 2), call_.value_width());
       for (; tile < end; ++tile) {
         tile->for_each_patch(keys,
                              [&](const Patch& patch) { absorb(*tile, keys, patch, dropout); });

@@ -1,5 +1,7 @@
 #include "softmax/scores.h"
 
+#include "core/matrix_unit.h"
+
 Scores::Scores(const SoftmaxCall& call)
     : Buffer(kTile, kTile),
       call_(call),
@@ -38,9 +40,12 @@ bool Scores::compute(const QueryTile& queries, const KeyTile& keys, Matrix key_r
   if (!(flags & MaskSummary::kAllows)) return false;
   const float scale = call_.scale;
   const Matrix own = from(0, patch.lane);
-  matmul(own, call_.paired ? Onto{Onto::kOverwriteScaled, &scale} : kOverwrite,
-         plain(key_rows.from(patch.key, 0)).in_pairs(call_.paired),
-         queries.transposed.from(0, patch.lane), {patch.keys, patch.lanes, call_.depth()});
+  const Product product{own,
+                        call_.paired ? Onto{Onto::kOverwriteScaled, &scale} : kOverwrite,
+                        plain(key_rows.from(patch.key, 0)).in_pairs(call_.paired),
+                        queries.transposed.from(0, patch.lane),
+                        {patch.keys, patch.lanes, call_.depth()}};
+  call_.on_matrix_unit ? MatrixUnit::multiply(product) : multiply(product);
 
   const ScoreRule rule(call_, keys.block().h);
   if (call_.softcap) {

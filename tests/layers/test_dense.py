@@ -125,7 +125,7 @@ def test_rows_and_threads_do_not_change_a_result(rows):
 def test_the_processor_chooses_the_route(monkeypatch, build, pair_dots, intel, routes):
     monkeypatch.setattr(_library.active(), "name", build)
     monkeypatch.setattr(_library.active(), "has_pair_dots", pair_dots)
-    monkeypatch.setattr(_dense, "_is_intel", lambda: intel)
+    monkeypatch.setattr(_library, "is_intel", lambda: intel)
     monkeypatch.setattr(_dense, "_has_onednn", lambda: True)
     squares = [torch.empty(256, 256, dtype=dtype) for dtype in DTYPES]
     assert [_dense._route(x, x) for x in [*squares, squares[0].T]] == routes.split()

@@ -3,7 +3,6 @@
 A dropout is its rate and an int32 seed, from which a backward pass draws the same mask again.
 """
 
-from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -23,11 +22,6 @@ _Dropout = tuple[float, Tensor] | None
 _Route = Literal["kernel", "onednn", "torch"]
 
 
-@cache
-def _is_intel() -> bool:
-    return bool(_library._load("baseline").ft_is_intel())
-
-
 def torch_is_tuned(dtype: torch.dtype) -> bool:
     """Whether torch brings a library for products in this dtype that was made for this processor.
 
@@ -36,7 +30,7 @@ def torch_is_tuned(dtype: torch.dtype) -> bool:
     build = _library.active()
     if build.name == "baseline":
         return True
-    return _is_intel() and (dtype is torch.float32 or build.has_pair_dots)
+    return _library.is_intel() and (dtype is torch.float32 or build.has_pair_dots)
 
 
 def _route(x: Tensor, weight: Tensor) -> _Route:

@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 import sys
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,11 @@ def _instruction_level() -> int:
     return int(_load("baseline").ft_instruction_level())
 
 
+@cache
+def is_intel() -> bool:
+    return bool(_load("baseline").ft_is_intel())
+
+
 class Build:
     """The kernels for one instruction set. ctypes releases the GIL while they run."""
 
@@ -61,6 +66,11 @@ class Build:
         self._library = _load(instruction_set)
         self.has_pair_dots = instruction_set == "avx512" and _instruction_level() >= _WITH_BFLOAT16
         self._layouts: dict[str, Layout] = {}
+
+    @cached_property
+    def has_matrix_unit(self) -> bool:
+        """Whether AMX may be used. Asking enlarges the process's signal frames, so it is lazy."""
+        return self.has_pair_dots and bool(self._library.ft_request_matrix_unit())
 
     def layout(self, kernel: str) -> Layout:
         if kernel not in self._layouts:

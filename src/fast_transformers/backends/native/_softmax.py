@@ -48,6 +48,7 @@ def softmax_fields(call: Softmax, paired: bool = False) -> dict[str, Any]:
         "dropout_gain": call.dropout_gain,
         "self_bias": call.self_bias,
         "paired": paired,
+        "on_matrix_unit": paired and _library.active().has_matrix_unit,
     }
 
 
@@ -55,10 +56,15 @@ def _adjacent_channels(x: Tensor) -> Tensor:
     return x if x.stride(3) == 1 else x.contiguous()
 
 
+def _gains_by_pairs(build: _library.Build) -> bool:
+    """Intel's vector units multiply pairs of bfloat16s more slowly than twice as many floats."""
+    return build.has_pair_dots and (build.has_matrix_unit or not _library.is_intel())
+
+
 def softmax(call: Softmax) -> tuple[Tensor, ...]:
     build = _library.active()
     results = output, lse, peak, total, wide = call.empty_results()
-    paired = build.has_pair_dots and call.q.dtype == torch.bfloat16 and call.q.shape[3] % 2 == 0
+    paired = call.q.dtype == torch.bfloat16 and call.q.shape[3] % 2 == 0 and _gains_by_pairs(build)
     paired = paired and not call.magnifies  # The backward pass sums its scores in another order.
     paired = paired and (call.q.shape[1] > 1)  # A lone query reads its keys as they are.
     if paired:
