@@ -61,8 +61,10 @@ def whisper(exact: bool) -> tuple[nn.Module, Work]:
     return model, torch.no_grad()(lambda: [model(sound).last_hidden_state])
 
 
-def prompt(family: str, name: str, sizes: dict[str, Any], exact: bool) -> tuple[nn.Module, Work]:
-    model, tokens = _built(family, name, sizes), _tokens(1, 128 if exact else 2048)
+def prompt(
+    family: str, name: str, sizes: dict[str, Any], exact: bool, dtype: torch.dtype = torch.float32
+) -> tuple[nn.Module, Work]:
+    model, tokens = _built(family, name, sizes).to(dtype), _tokens(1, 128 if exact else 2048)
     return model, torch.no_grad()(lambda: [model(tokens, logits_to_keep=1).logits])
 
 
@@ -93,6 +95,9 @@ _WORKS = {
     "BERT-base, 8 × 512": partial(encoder, BERT_BASE, 8, 512),
     "Whisper-base's encoder, 30 s": whisper,
     "SmolLM2-135M, prompt of 2,048": partial(prompt, "llama", "LlamaForCausalLM", SMOLLM2),
+    "SmolLM2-135M, prompt of 2,048, bfloat16": partial(
+        prompt, "llama", "LlamaForCausalLM", SMOLLM2, dtype=torch.bfloat16
+    ),
     "4 layers of Qwen3.5, prompt of 2,048": partial(
         prompt, "qwen3_5", "Qwen3_5ForCausalLM", QWEN3_5
     ),

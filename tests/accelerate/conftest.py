@@ -5,6 +5,7 @@ import pytest
 
 from fast_transformers import use_backend
 from fast_transformers._accelerate import _limits
+from fast_transformers.backends import native
 
 
 @pytest.fixture
@@ -12,6 +13,12 @@ def any_size(monkeypatch):
     """Routes calls that would be too small to gain."""
     monkeypatch.setattr(_limits, "SMALLEST_ATTENTION", 0)
     monkeypatch.setattr(_limits, "SMALLEST_LAYER", 0)
+
+
+@pytest.fixture
+def any_processor(monkeypatch):
+    """Routes dense layers even where torch's products are as fast."""
+    monkeypatch.setattr(native, "torch_is_tuned", lambda dtype: False)
 
 
 @pytest.fixture

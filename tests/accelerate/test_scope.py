@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fast_transformers import accelerate
 from fast_transformers._support.torch_internals import REPLICATE, function_modes
+from fast_transformers.backends import native
 from fast_transformers.builders import TransformerEncoderBuilder
 
 pytestmark = pytest.mark.usefixtures("any_size")
@@ -81,6 +82,16 @@ def test_dense_layers_and_functions(ran, use_own_products):
         with accelerate(model):
             assert_close(model(x), expected)
     assert ran["linear"] == 2
+
+
+def test_dense_layers_stay_untouched_where_torch_is_as_fast(monkeypatch):
+    monkeypatch.setattr(native, "torch_is_tuned", lambda dtype: dtype is torch.float32)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8).bfloat16())
+    handle = accelerate(model)
+    assert ["forward" in vars(layer) for layer in model] == [False, True]
+    assert "1 × Linear: torch's products suit this processor" in str(handle)
+    accelerate(model.bfloat16())
+    assert all("forward" in vars(layer) for layer in model)
 
 
 def test_each_handle_undoes_only_itself(x, ran):
@@ -272,7 +283,7 @@ def test_exporters(x):
             assert_close(torch.jit.trace(model, x)(x), expected)
 
 
-def test_the_report_names_what_was_left_and_why(x, ran, monkeypatch):
+def test_the_report_names_what_was_left_and_why(x, ran, monkeypatch, any_processor):
     model = nn.Sequential(Block(), Block())
     handle = accelerate(model)
     model(x)

@@ -37,7 +37,7 @@ def test_logits_gradients_and_generation(ran, family, implementation):
     assert "left, because" not in str(handle)
 
 
-def test_conv1d_is_a_dense_layer():
+def test_conv1d_is_a_dense_layer(any_processor):
     model, x = build("gpt2", hidden_size=128).transformer.h[0].mlp, torch.randn(2, 150, 128)
 
     def results():

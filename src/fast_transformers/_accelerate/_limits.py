@@ -46,6 +46,12 @@ def _looks_on(mode: TorchFunctionMode) -> bool:
     return not torch_internals.sets_default_device(mode) and not hasattr(mode, "spares_kernels")
 
 
+def torch_multiplies_as_fast(module: nn.Module) -> bool:
+    """Whether a route around this dense layer could only add its own cost."""
+    dtypes = {parameter.dtype for parameter in module.parameters()}
+    return not native.unavailable() and all(map(native.torch_is_tuned, dtypes))
+
+
 def too_small(work: int, smallest: int, dropout: float) -> str | None:
     """With dropout torch leaves its fused kernels, and `use_backend` asks for ours at any size."""
     if (

@@ -12,6 +12,7 @@ from torch import nn
 from .._support.torch_internals import is_compiled_module
 from ..integrations.routes import Route, is_patched, names_in
 from ._handle import Acceleration
+from ._limits import torch_multiplies_as_fast
 from ._torch_layers import DecoderLayer, Dense, EncoderLayer, MultiHead
 from ._watch import WATCHED_NAMES, Unwatched, Watched
 
@@ -40,6 +41,9 @@ def route_model(model: nn.Module, handle: Acceleration) -> None:
             handle.left[type(module).__name__, reason] += 1
             return
         kind = _route_for(module)
+        if kind is not None and issubclass(kind, Dense) and torch_multiplies_as_fast(module):
+            handle.left[type(module).__name__, "torch's products suit this processor"] += 1
+            kind = None
         if kind is None and _writes_out_attention(type(module)):
             handle.left[type(module).__name__, "it computes its attention by hand"] += 1
         if kind is None and watched and not _passes_mode_on(module):

@@ -17,6 +17,7 @@ from ..integrations.huggingface.delta import DeltaLayer, is_delta_layer
 from ..integrations.huggingface.recurrent import Packing, has_delta_layers, is_recurrent_stack
 from ..integrations.routes import Rebound, Route, names_in
 from ._limits import attention_obstacle, obstacle
+from ._torch_layers import Dense
 from ._watch import Mode, Unwatched, under
 
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
@@ -42,10 +43,8 @@ def assistant_for(module: nn.Module) -> type[Route] | None:
     return Packing if is_recurrent_stack(module) and has_delta_layers(module) else None
 
 
-class TransposedDense(Unwatched):
+class TransposedDense(Dense):
     """GPT-2's Conv1D."""
-
-    label = "dense layer, where its size suits a kernel"
 
     def compute(self, x: Tensor) -> Any:
         weight, bias = self.module.weight, self.module.bias
