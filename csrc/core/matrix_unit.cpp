@@ -131,7 +131,7 @@ void MatrixUnit::multiply(const Product& product) {
 #else
 
 FT_EXPORT int ft_request_matrix_unit() { return 0; }
-MatrixUnit::MatrixUnit() : saved_{} {}
+MatrixUnit::MatrixUnit() { static_cast<void>(saved_); }  // Or Clang warns that it is unused.
 MatrixUnit::~MatrixUnit() {}
 void MatrixUnit::multiply(const Product&) { std::terminate(); }
 
