@@ -44,8 +44,9 @@ class StockCode:
 
     def _look(self) -> None:
         found: _Found = {}
+        seen: set[object] = set()
         for name in self._names:
-            _visit(self._owner, name, found)
+            _visit(self._owner, name, found, seen)
         names: dict[Any, list[str]] = {}
         for owner, name in found:
             names.setdefault(owner, []).append(name)
@@ -66,18 +67,20 @@ def _count_attributes(owner: object) -> int:
     return len(owner.__dict__)
 
 
-def _visit(owner: Any, name: str, found: _Found, seen: set[object] | None = None) -> None:
+def _visit(owner: Any, name: str, found: _Found, seen: set[object]) -> None:
     """Notes `owner.name` if it is code, and visits what it names: on self, a tensor or a module."""
+    if (owner, name) in seen:
+        return
+    seen.add((owner, name))
     value = inspect.getattr_static(owner, name, None)
-    function, seen = _function_of(value), set() if seen is None else seen
+    function = _function_of(value)
     if not callable(function) or isinstance(function, type):
         return
     # Our own functions are no program's to patch, and those of torch.ops are not Python's.
     if isinstance(owner, type) or not owner.__name__.startswith((_PACKAGE, "torch.ops")):
         found[owner, name] = value
-    if not isinstance(function, FunctionType) or (owner, name) in seen:
+    if not isinstance(function, FunctionType):
         return
-    seen.add((owner, name))
     home = function.__globals__.get("__name__", "")
     if home == _PLUMBING or not home.startswith(_FOLLOWED):
         return
