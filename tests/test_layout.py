@@ -59,6 +59,6 @@ def test_the_pattern_finds_private_uses(line):
     assert PRIVATE.search(line)
 
 
-def test_one_file_uses_torchs_private_api():
-    users = [path.name for path in FILES if PRIVATE.search(path.read_text(encoding="utf-8"))]
-    assert users == ["torch_internals.py"]
+def test_one_folder_uses_torchs_private_api():
+    users = {path.parent for path in FILES if PRIVATE.search(path.read_text(encoding="utf-8"))}
+    assert users == {PACKAGE / "_support" / "torch_internals"}

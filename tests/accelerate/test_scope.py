@@ -17,7 +17,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fast_transformers import accelerate
-from fast_transformers._support.torch_internals import REPLICATE, function_modes
+from fast_transformers._support.torch_internals.modes import function_modes
+from fast_transformers._support.torch_internals.modules import REPLICATE
 from fast_transformers.backends import native
 from fast_transformers.builders import TransformerEncoderBuilder
 

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations, prune
 from fast_transformers import use_backend
 from fast_transformers._layers.blocks import swiglu
 from fast_transformers._layers.dense import add_norm, linear, normalize, project
-from fast_transformers._support.torch_internals import onednn_linear
+from fast_transformers._support.torch_internals.tensors import onednn_linear
 from fast_transformers.backends import native
 from fast_transformers.backends.native import _dense, _library
 

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import backends
-from .._support import torch_internals
+from .._support.torch_internals.backward import in_checkpoint
+from .._support.torch_internals.modes import function_modes, sets_default_device
+from .._support.torch_internals.tracing import is_tracing, needs_plain_torch
 from ..backends import native
 
 # Multiplications, below which torch is done before Python has reached our kernel.
@@ -30,12 +32,9 @@ def obstacle(x: object, *others: object) -> str | None:
             return "a tensor is nested or sparse"
         if tensor is x and tensor.dtype not in _DTYPES:
             return f"the dtype is {tensor.dtype}"
-    if torch_internals.needs_plain_torch() or torch_internals.is_tracing():
+    if needs_plain_torch() or is_tracing():
         return "torch is tracing or transforming the model"
-    if (
-        any(map(_looks_on, torch_internals.function_modes()))
-        and not torch_internals.in_checkpoint()
-    ):
+    if any(map(_looks_on, function_modes())) and not in_checkpoint():
         return "a TorchFunctionMode expects torch's calls"
     if backends.requested() == "triton":
         return "the triton back end is requested"
@@ -43,7 +42,7 @@ def obstacle(x: object, *others: object) -> str | None:
 
 
 def _looks_on(mode: TorchFunctionMode) -> bool:
-    return not torch_internals.sets_default_device(mode) and not hasattr(mode, "spares_kernels")
+    return not sets_default_device(mode) and not hasattr(mode, "spares_kernels")
 
 
 def torch_multiplies_as_fast(module: nn.Module) -> bool:
@@ -54,11 +53,7 @@ def torch_multiplies_as_fast(module: nn.Module) -> bool:
 
 def too_small(work: int, smallest: int, dropout: float) -> str | None:
     """With dropout torch leaves its fused kernels, and `use_backend` asks for ours at any size."""
-    if (
-        work >= smallest
-        or dropout
-        or (backends.requested() and not torch_internals.in_checkpoint())
-    ):
+    if work >= smallest or dropout or (backends.requested() and not in_checkpoint()):
         return None
     return "torch is as fast at this size"
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._support.torch_internals import is_compiled_module
+from .._support.torch_internals.modules import is_compiled_module
 from ..integrations.routes import Route, is_patched, names_in
 from ._handle import Acceleration
 from ._limits import torch_multiplies_as_fast

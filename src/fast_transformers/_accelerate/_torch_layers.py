@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .._layers.dense import linear, normalize, project
 from .._layers.dropout import add_dropped, project_dropped
 from .._support.stock_code import StockCode
-from .._support.torch_internals import has_hooks
+from .._support.torch_internals.modules import has_hooks
 from ..functional import softmax_attention
 from ..functional.sdpa import split_mask
 from ..integrations.routes import is_patched

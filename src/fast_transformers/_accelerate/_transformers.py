@@ -11,7 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
 from .._layers.dense import linear
-from .._support.torch_internals import has_hooks
+from .._support.torch_internals.modules import has_hooks
 from ..functional import softmax_attention
 from ..integrations.huggingface.delta import DeltaLayer, is_delta_layer
 from ..integrations.huggingface.recurrent import Packing, has_delta_layers, is_recurrent_stack

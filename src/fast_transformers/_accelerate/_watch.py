@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from .._layers import dense
-from .._support.torch_internals import function_modes, inside_compiled_call, never_starts_a_graph
+from .._support.torch_internals.modes import function_modes
+from .._support.torch_internals.tracing import inside_compiled_call, never_starts_a_graph
 from ..functional.sdpa import is_causal_bias, scaled_dot_product_attention
 from ..integrations.routes import Rebound, Route
 from ._limits import attention_obstacle, obstacle

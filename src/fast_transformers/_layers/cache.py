@@ -7,7 +7,8 @@ extends that very view first. Anybody else copies, so branching from an old stat
 import torch
 from torch import Tensor
 
-from .._support.torch_internals import needs_plain_torch, step_recorder
+from .._support.torch_internals.modes import step_recorder
+from .._support.torch_internals.tracing import needs_plain_torch
 
 _MINIMUM_CAPACITY = 16
 

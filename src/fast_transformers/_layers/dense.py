@@ -14,7 +14,9 @@ from torch.overrides import has_torch_function_variadic
 
 from .._operators import dense as kernels
 from .._support.shortcuts import is_stock, is_stock_function, is_unmodified
-from .._support.torch_internals import in_checkpoint, is_eager, ordinary, recorded
+from .._support.torch_internals.backward import in_checkpoint
+from .._support.torch_internals.tensors import ordinary, recorded
+from .._support.torch_internals.tracing import is_eager
 from ..backends import native, portable
 from ..backends.portable import swiglu
 

@@ -9,14 +9,11 @@ from torch import Tensor, nn
 
 from .._operators import dense as kernels
 from .._support.shortcuts import drop, is_plain_dropout
-from .._support.torch_internals import (
-    has_function_mode,
-    has_global_hooks,
-    in_checkpoint,
-    is_eager,
-    needs_plain_torch,
-    ordinary,
-)
+from .._support.torch_internals.backward import in_checkpoint
+from .._support.torch_internals.modes import has_function_mode
+from .._support.torch_internals.modules import has_global_hooks
+from .._support.torch_internals.tensors import ordinary
+from .._support.torch_internals.tracing import is_eager, needs_plain_torch
 from ..backends import native
 from .dense import (
     SMALLEST_TRAINED,

@@ -19,7 +19,7 @@ from .._support.mask_values import (
     require,
 )
 from .._support.mask_values import MaskError as MaskError
-from .._support.torch_internals import ordinary
+from .._support.torch_internals.tensors import ordinary
 from ..functional.padding import is_tame, tamed
 from ..masking import BaseMask, FullMask, LengthMask, _BiasMask, _UnspecifiedMask
 

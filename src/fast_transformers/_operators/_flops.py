@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from .._support.torch_internals import dispatch_modes
+from .._support.torch_internals.modes import dispatch_modes
 from ..backends import calls
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._support.torch_internals import batched
+from .._support.torch_internals.backward import batched
 
 _Backward = Callable[..., tuple[Tensor | None, ...]]
 _running: dict[int, Callable[[Tensor], Tensor]] = {}

@@ -15,7 +15,9 @@ from torch.nn import functional
 
 from .. import backends
 from .._support.autocast import without_autocast
-from .._support.torch_internals import batched, has_function_mode, ordinary, recorded, step_recorder
+from .._support.torch_internals.backward import batched
+from .._support.torch_internals.modes import has_function_mode, step_recorder
+from .._support.torch_internals.tensors import ordinary, recorded
 from ..backends import native, portable
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16

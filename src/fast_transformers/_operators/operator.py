@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from .._support import torch_internals
+from .._support.torch_internals.backward import materialised
+from .._support.torch_internals.tensors import ChangeWatch, ordinary, recorded
+from .._support.torch_internals.tracing import is_eager, is_profiling, needs_plain_torch
 from ..backends import portable
 from . import _flops
 from .batched import one_gradient_at_a_time
@@ -87,12 +89,12 @@ class Operator:
         request = backends.requested()
         results: Sequence[Tensor]
         tensors = call[: self.tensors]
-        if torch_internals.ordinary(*tensors) and not torch_internals.is_profiling():
-            if self.inputs and torch_internals.recorded(*tensors):
+        if ordinary(*tensors) and not is_profiling():
+            if self.inputs and recorded(*tensors):
                 results = _Eager.apply(*call, request, self)  # type: ignore[no-untyped-call]
             else:
                 results = self._run(call, request)
-        elif torch_internals.needs_plain_torch():
+        elif needs_plain_torch():
             if request not in (backends.AUTOMATIC, "portable"):
                 raise RuntimeError(
                     f"The {request} back end cannot run under ONNX export, torch.func or "
@@ -112,18 +114,16 @@ class Operator:
         *fields, results, gradients, needed, request = arguments
         call = self.call_type(*fields)
         kernel = getattr(backends.choose(request, self.name, call), f"{self.name}_backward")
-        gradients = list(map(torch_internals.materialised, gradients))
+        gradients = list(map(materialised, gradients))
         return list(kernel(call, results, gradients, needed))
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         kept, ctx.watches = output, []
-        if torch_internals.is_eager() and type(output[0]) is Tensor:
+        if is_eager() and type(output[0]) is Tensor:
             # The caller may change an output in place. That is rare, so instead of copying it
             # for the backward pass we notice, and compute it again.
             kept = [x.data for x in output]
-            ctx.watches = [
-                torch_internals.ChangeWatch(x) for x in output[: self.outputs] if x.numel()
-            ]
+            ctx.watches = [ChangeWatch(x) for x in output[: self.outputs] if x.numel()]
         ctx.save_for_backward(*inputs[: self.tensors], *kept)
         ctx.options = inputs[self.tensors :]
         ctx.set_materialize_grads(False)
@@ -142,7 +142,7 @@ class Operator:
             if any(watch.changed() for watch in ctx.watches):
                 results = self._run(call, request)
             backward = self._run_backward
-            if not torch_internals.ordinary(*saved, *gradients) or torch_internals.is_profiling():
+            if not ordinary(*saved, *gradients) or is_profiling():
                 _flops.teach_counters(self.backward_op, self.call_type, backward=True)
                 backward = self.backward_op
             found = backward(*call, results, gradients, needed, request)

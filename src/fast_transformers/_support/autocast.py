@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .torch_internals import constant_when_compiling
+from .torch_internals.tracing import constant_when_compiling
 
 
 @constant_when_compiling  # torch 2.9 cannot trace the question.

@@ -8,7 +8,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .devices import sent
 from .mask_values import require
-from .torch_internals import is_eager, version, without_dispatch_modes
+from .torch_internals.modes import without_dispatch_modes
+from .torch_internals.tensors import version
+from .torch_internals.tracing import is_eager
 
 
 class _Known(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import devices
-from .torch_internals import assert_in_graph, is_eager
+from .torch_internals.tracing import assert_in_graph, is_eager
 
 FLOAT_MATRICES = ("float_matrix", "additive_matrix_finite", "additive_matrix")
 _FINITE_BLOCK = -1e24

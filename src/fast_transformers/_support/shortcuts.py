@@ -12,7 +12,8 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from .stock_code import stock_code
-from .torch_internals import MODULE_CALL, constant_when_compiling, has_global_hooks, has_hooks
+from .torch_internals.modules import MODULE_CALL, has_global_hooks, has_hooks
+from .torch_internals.tracing import constant_when_compiling
 
 _Kind = TypeVar("_Kind", bound=nn.Module)
 

@@ -5,7 +5,7 @@ from itertools import chain
 from operator import is_, methodcaller
 from typing import Any
 
-from .torch_internals import dict_versions
+from .torch_internals.modules import dict_versions
 
 
 def _versions_see_attributes() -> bool:

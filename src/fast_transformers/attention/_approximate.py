@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from .._layers.masks import Biases, MaskError, MaskLike, Masks, allows_everything, padding_and_bias
 from .._support.mask_values import require
 from .._support.options import whole_number
-from .._support.torch_internals import is_eager
+from .._support.torch_internals.tracing import is_eager
 from ..events import EventDispatcher
 from ..functional.clustered import Clusters, cluster_queries, top_clustered_attention
 from ..functional.selection import WORD_BITS

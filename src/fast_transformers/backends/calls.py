@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .._support.boundaries import host_values
-from .._support.torch_internals import step_recorder
+from .._support.torch_internals.modes import step_recorder
 
 DROPOUT_BITS = 24
 NORM_EPSILON = 1e-6

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._support.torch_internals import in_checkpoint, next_node, recomputing_node
+from .._support.torch_internals.backward import in_checkpoint, next_node, recomputing_node
 
 LIMIT = 1024
 ADVICE = (

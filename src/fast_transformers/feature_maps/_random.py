@@ -8,14 +8,9 @@ from torch import Tensor
 
 from .._support.autocast import without_autocast
 from .._support.options import whole_number
-from .._support.torch_internals import (
-    after_backward,
-    in_checkpoint,
-    is_eager,
-    is_exporting,
-    recomputing_node,
-    without_dispatch_modes,
-)
+from .._support.torch_internals.backward import after_backward, in_checkpoint, recomputing_node
+from .._support.torch_internals.modes import without_dispatch_modes
+from .._support.torch_internals.tracing import is_eager, is_exporting
 from ._history import History, Source, not_recomputed
 from .base import FeatureMap
 

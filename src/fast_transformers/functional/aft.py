@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._support import devices
 from .._support.autocast import without_autocast
-from .._support.torch_internals import is_exporting, is_transformed
+from .._support.torch_internals.tracing import is_exporting, is_transformed
 from .checks import accumulation_dtype, checked_qkv
 from .padding import without_padding
 from .weights import repeat_heads

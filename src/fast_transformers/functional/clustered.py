@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._support.autocast import without_autocast
-from .._support.torch_internals import unobserved
+from .._support.torch_internals.tensors import unobserved
 from .checks import accumulation_dtype, autocast_inputs, checked_qkv, fold_scale
 from .groups import group_sums, spread
 from .padding import without_padding

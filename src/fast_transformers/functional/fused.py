@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from .. import backends
-from .._support import boundaries, devices, torch_internals
+from .._support import boundaries, devices
 from .._support.autocast import without_autocast
+from .._support.torch_internals.tensors import recorded
+from .._support.torch_internals.tracing import is_exporting, needs_plain_torch
 from ..backends import calls
 from ..backends.tiles import FEWEST_ROWS, tilings, untiled
 from .padding import without_padding
@@ -45,7 +47,7 @@ def _stays_linear(call: calls.Softmax) -> bool:
     """Whether nothing L×S is made that is both large and larger than what the caller holds."""
     batch, length, heads, _ = call.q.shape
     mask, keys = call.mask, call.k.shape[1]
-    if mask is not None and torch_internals.recorded(mask):  # Its gradient is first made in full.
+    if mask is not None and recorded(mask):  # Its gradient is first made in full.
         return batch * heads * length * keys <= max(devices.BULK_ELEMENTS, mask.numel())
     if not _needs_matrix(call) or (mask is not None and mask.shape[2:] == (length, keys)):
         return True
@@ -57,9 +59,9 @@ def _stays_linear(call: calls.Softmax) -> bool:
 def serves(call: calls.Softmax) -> bool:
     """Whether a call on a device other than the CPU is best left to `attend`."""
     q, _, v = call[:3]
-    if torch_internals.needs_plain_torch() or not q.numel() * v.numel():
+    if needs_plain_torch() or not q.numel() * v.numel():
         return False
-    if not devices.is_gpu(q) or torch_internals.is_exporting():  # No guard may narrow the sizes.
+    if not devices.is_gpu(q) or is_exporting():  # No guard may narrow the sizes.
         return is_plain(call)
     if not _may_leave(call) or not call.needs() <= _SERVES or q.dtype == torch.float64:
         return False
@@ -100,7 +102,7 @@ def _tamed(q: Tensor) -> tuple[Tensor, Tensor]:
 
 def _sdpa(call: calls.Softmax, mask: Tensor | None = None, causal: bool = False) -> Tensor:
     q, k, v = call[:3]
-    q, marks = _tamed(q) if torch_internals.recorded(q, k, v, mask) else (q, None)
+    q, marks = _tamed(q) if recorded(q, k, v, mask) else (q, None)
     if devices.is_gpu(q):
         q, k, v = _aligned(q), _aligned(k), _aligned(v)
         if q.shape[2] != k.shape[2] and not _suits_flash(q, k, v, mask, causal):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._support.torch_internals import ordinary
+from .._support.torch_internals.tensors import ordinary
 
 
 def without_padding(sequence: Tensor, real: Tensor | None) -> Tensor:

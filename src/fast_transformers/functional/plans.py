@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from .._support.torch_internals import has_function_mode, is_profiling, layout_check, ordinary
+from .._support.torch_internals.modes import has_function_mode
+from .._support.torch_internals.tensors import layout_check, ordinary
+from .._support.torch_internals.tracing import is_profiling
 from ..backends import native
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._support.autocast import without_autocast
-from .._support.torch_internals import unobserved
+from .._support.torch_internals.tensors import unobserved
 from .checks import accumulation_dtype, checked_qkv, checked_scale, fold_scale
 from .padding import tamed, without_padding
 from .softmax import gathered_attention

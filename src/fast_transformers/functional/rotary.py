@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._operators.dense import kernels_take
-from .._support.torch_internals import ordinary, recorded
+from .._support.torch_internals.tensors import ordinary, recorded
 from ..backends import native
 from .checks import accumulation_dtype
 

@@ -10,7 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention as torch_attention
 
 from .. import backends
 from .._support.mask_values import paired_axes
-from .._support.torch_internals import is_eager, ordinary
+from .._support.torch_internals.tensors import ordinary
+from .._support.torch_internals.tracing import is_eager
 from . import checks
 from .softmax import softmax_attention
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _operators
-from .._support import torch_internals
+from .._support.torch_internals.tensors import recorded, unobserved
 from ..backends import calls, portable
 from . import checks, fused
 from .plans import planned
@@ -91,7 +91,7 @@ def _call(
         softcap=checks.checked_softcap(softcap),
         offset=0 if alibi is None else _near(_position("offset", offset)),
         return_lse=bool(return_lse),
-        keep_wide=keep_wide and torch_internals.recorded(q, k, v, mask, sinks),
+        keep_wide=keep_wide and recorded(q, k, v, mask, sinks),
     )
 
 
@@ -127,7 +127,7 @@ def _suits_sdpa(call: calls.Softmax) -> bool:
     _, keys, _, width = v.shape
     # With fewer keys than fill a vector, it takes a row of NaN scores for an empty one.
     fits = q.numel() > 0 and q.shape[3] == width and keys >= 16
-    return torch_internals.unobserved(q, k, v) and fits
+    return unobserved(q, k, v) and fits
 
 
 @overload

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.compiler import is_compiling
 
-from .._support.torch_internals import REPLICATE, inside_compiled_call, never_starts_a_graph
+from .._support.torch_internals.modules import REPLICATE
+from .._support.torch_internals.tracing import inside_compiled_call, never_starts_a_graph
 
 ROUTED = ""
 _Route = TypeVar("_Route", bound="Route")

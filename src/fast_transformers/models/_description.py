@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._layers.blocks import swiglu
 from .._support.options import plain
-from .._support.torch_internals import has_hooks
+from .._support.torch_internals.modules import has_hooks
 from ..attention_registry import AttentionRegistry
 from ..events import EventDispatcher
 from ..feature_maps.base import elu_feature_map

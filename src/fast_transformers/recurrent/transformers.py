@@ -15,7 +15,7 @@ from .. import transformers as parallel
 from .._layers.blocks import DecoderBlock, EncoderBlock, Stack
 from .._layers.masks import MaskLike
 from .._layers.replay import replayed
-from .._support.torch_internals import is_eager
+from .._support.torch_internals.tracing import is_eager
 from .steps import PADDING, memory_lengths, prefill, real_tokens, state_or_memory
 from .twin import Follower, twin_of
 

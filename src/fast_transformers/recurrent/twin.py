@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .._support.snapshot import Snapshot
-from .._support.torch_internals import COMPILED_CALL, HOOK_TABLES
+from .._support.torch_internals.modules import COMPILED_CALL, HOOK_TABLES
 
 #: The class that the twin of the module at a path has, if that is not the module's own.
 Recast = Callable[[nn.Module, tuple[str, ...]], type[nn.Module] | None]

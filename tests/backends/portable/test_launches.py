@@ -25,7 +25,7 @@ meta = partial(torch.empty, device="meta", requires_grad=True)
 @pytest.fixture(autouse=True)
 def real_kernels(monkeypatch):
     """On the meta device an operator only makes empty results. This runs its arithmetic."""
-    monkeypatch.setattr(_operators.operator.torch_internals, "ordinary", lambda *tensors: True)
+    monkeypatch.setattr(_operators.operator, "ordinary", lambda *tensors: True)
     for call in vars(_operators).values():
         if isinstance(call, _operators.Operator):
             monkeypatch.setattr(

@@ -13,7 +13,10 @@ from typing import Any
 from torch import Tensor, is_autocast_enabled, is_grad_enabled, nn
 
 from ..._operators.dense import kernels_take
-from ..._support.torch_internals import has_function_mode, has_global_hooks, is_profiling, ordinary
+from ..._support.torch_internals.modes import has_function_mode
+from ..._support.torch_internals.modules import has_global_hooks
+from ..._support.torch_internals.tensors import ordinary
+from ..._support.torch_internals.tracing import is_profiling
 from ._guard import Guard
 from ._recorder import record
 from ._recording import PADDING, Recording, flatten

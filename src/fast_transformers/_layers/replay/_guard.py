@@ -11,7 +11,8 @@ from torch import Tensor, nn, strided
 from ..._support.shortcuts import is_stock
 from ..._support.snapshot import Snapshot
 from ..._support.stock_code import StockCode, stock_code
-from ..._support.torch_internals import CALL_HOOK_TABLES, MODULE_CALL, layout_check, ordinary
+from ..._support.torch_internals.modules import CALL_HOOK_TABLES, MODULE_CALL
+from ..._support.torch_internals.tensors import layout_check, ordinary
 from ...events import AttentionEvent, EventDispatcher, IntermediateOutput
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._support.torch_internals import without_function_modes
+from ..._support.torch_internals.modes import without_function_modes
 from ...backends import native
 from ..cache import extend, time_axis
 from ._guard import Guard, is_plain

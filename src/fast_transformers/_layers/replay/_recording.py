@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._support.torch_internals import ordinary
+from ..._support.torch_internals.tensors import ordinary
 from ...backends import native
 from ..cache import lengthen, time_axis
 from ._guard import Guard

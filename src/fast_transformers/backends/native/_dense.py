@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._support.torch_internals import onednn_linear, profiled
+from ..._support.torch_internals.tensors import onednn_linear
+from ..._support.torch_internals.tracing import profiled
 from . import _library
 
 FEW_ROWS = 32

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..._support.torch_internals import profiled
+from ..._support.torch_internals.tracing import profiled
 from . import _library
 
 #: A word of a field, the constant that it is set to, and which value is added to that in each run.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..._support.torch_internals import profiled
+from ..._support.torch_internals.tracing import profiled
 from . import _library
 
 

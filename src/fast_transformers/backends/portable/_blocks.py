@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._support import devices
-from ..._support.torch_internals import exporting_onnx
+from ..._support.torch_internals.tracing import exporting_onnx
 from ..calls import Softmax, sequences
 
 _CPU_SCORES = 1 << 21  # In one block, which then stays in cache.

@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 
 from ..._support import devices
 from ..._support.autocast import without_autocast
-from ..._support.torch_internals import exporting_onnx
+from ..._support.torch_internals.tracing import exporting_onnx
 from ..calls import NORM_EPSILON, Scan, accumulation_dtype
 from ._autograd import differentiate
 from ._carry import Carried, Restarts, Writes, carry

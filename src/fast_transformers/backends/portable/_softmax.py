@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._support.autocast import without_autocast
-from ..._support.torch_internals import exporting_onnx
+from ..._support.torch_internals.tracing import exporting_onnx
 from ..calls import Softmax, accumulation_dtype, or_zeros
 from ..softmax_rows import log_sum_exp
 from ..tiles import Tiles, tilings, untiled

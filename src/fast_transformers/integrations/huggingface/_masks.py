@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import masking_utils
 
-from ..._support.torch_internals import as_plain_tensors, map_instances
+from ..._support.torch_internals.modes import as_plain_tensors, map_instances
 from ._pattern import Pattern, find_pattern, marked_starts
 
 _METADATA = ("__get__", "size", "dim", "stride", "storage_offset")

@@ -14,7 +14,7 @@ from transformers import (
 )
 from transformers.utils import output_capturing
 
-from ..._support.torch_internals import has_hooks
+from ..._support.torch_internals.modules import has_hooks
 from ...attention_registry import AttentionRegistry
 from ...builders import AttentionBuilder
 from ..routes import Routes

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from ..._support.torch_internals import assert_in_graph
+from ..._support.torch_internals.tracing import assert_in_graph
 from ..routes import Route
 from ._pattern import marked_starts, starts_of
 from .delta import is_delta_layer
