@@ -20,15 +20,14 @@ from ._support.shortcuts import dropout_rate
 from .functional import softmax_attention
 from .functional.layout import Layout
 from .functional.padding import without_padding
+from .functional.pattern import find_pattern
 from .masking import BaseMask, FullMask, TriangularCausalMask
 
 __all__ = ["GlobalGate", "MultiHeadAttention", "ScaledDotProductAttention"]
 
 
-def _split_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """The keys (B,S) that any query may see, and the allowed pairs (B|1,L,S) if rows can differ."""
-    if mask is None:
-        return None, None
+def _allowed(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """The allowed pairs: bool (B|1,L|1,S)."""
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask is a {type(mask).__name__}, but must be a tensor (true is blocked).")
     full = q.shape[0], q.shape[1], k.shape[1]
@@ -38,8 +37,15 @@ def _split_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> tuple[Tensor | Non
             f"mask is {tuple(mask.shape)}, which does not broadcast to (B, L, S) = {full}. "
             "A padding mask is (B, 1, S)."
         )
-    allowed = (mask == 0).to(q.device)[(None,) * (3 - mask.dim())]
-    return allowed.any(1).expand(full[0], full[2]), None if allowed.shape[1] == 1 else allowed
+    return (mask == 0).to(q.device)[(None,) * (3 - mask.dim())].expand(-1, -1, full[2])
+
+
+def _split_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """The keys (B,S) that any query may see, and the allowed pairs (B|1,L,S) if rows can differ."""
+    if mask is None:
+        return None, None
+    allowed = _allowed(mask, q, k)
+    return allowed.any(1).expand(q.shape[0], -1), None if allowed.shape[1] == 1 else allowed
 
 
 class ScaledDotProductAttention(Configured):
@@ -181,8 +187,7 @@ class MultiHeadAttention(Configured):
 
     def _attend_head_major(self, heads: list[Tensor], mask: Tensor | None) -> tuple[Tensor, Tensor]:
         q, k, _ = heads
-        _split_mask(mask, q, k)  # Complain about the mask as it was given, not as it is repeated.
-        if mask is not None and mask.dim() == 3 and mask.shape[0] != 1:
+        if mask is not None and len(_allowed(mask, q, k)) != 1:
             mask = mask.repeat(self.n_head, 1, 1)
         output, attn = self.attention(*(x.movedim(2, 0).flatten(0, 1) for x in heads), mask=mask)
         return output.unflatten(0, (self.n_head, q.shape[0])).movedim(0, 2), attn
@@ -193,18 +198,20 @@ def _mask_objects(mask: Tensor | None, q: Tensor, k: Tensor) -> tuple[BaseMask, 
 
     Many attentions take only padding and causality, so those are recognised in a dense mask.
     """
-    real, allowed = _split_mask(mask, q, k)
     attn_mask: BaseMask | None = None
-    # Keys that a mask of single rows blocks are padding; in self attention, so are their queries.
-    real_queries = real if allowed is None and q is k else None
-    if real is not None and allowed is not None:
-        length, visible = q.shape[1], real[:, None]
-        if length == k.shape[1] and (allowed == visible.expand(-1, length, -1).tril()).all():
-            attn_mask = TriangularCausalMask(length, device=q.device)
-        elif (allowed == visible).all():
-            real_queries = real if q is k else None
+    real = None
+    if mask is not None and (allowed := _allowed(mask, q, k)).shape[1] == 1:
+        real = allowed[:, 0]
+    elif mask is not None and allowed.numel():
+        pattern = find_pattern(allowed[:, None], bands=False)
+        if pattern is None or (pattern.causal and q.shape[1] != k.shape[1]):
+            attn_mask, real = FullMask(allowed), allowed.any(1)
         else:
-            attn_mask = FullMask(allowed)
+            real = pattern.key_mask
+            attn_mask = TriangularCausalMask(q.shape[1], q.device) if pattern.causal else None
+    real = None if real is None else real.expand(k.shape[:2])
+    # Keys that every row blocks alike are padding; in self attention, so are their queries.
+    real_queries = real if attn_mask is None and q is k else None
     return (
         mask_or_unspecified(attn_mask, "mask", q, k),
         mask_or_all(real_queries, "mask", q.shape[0], q),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._operators.batched import one_gradient_at_a_time
 from .functional.layout import Layout, check_range
-from .functional.patterns import Band, dot_gradients, gather_gradients
+from .functional.slot_products import Band, dot_gradients, gather_gradients
 
 _BLOCKED = -1e24
 

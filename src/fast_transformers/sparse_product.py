@@ -13,10 +13,10 @@ from torch import Tensor
 from ._operators.batched import one_gradient_at_a_time
 from .functional.groups import group_sizes
 from .functional.layout import Layout, check_range
-from .functional.patterns import Listed, dot_gradients, gather_gradients
+from .functional.slot_products import Listed, dot_gradients, gather_gradients
 
 
-def _pattern(sizes: Layout, topk: Tensor, groups: Tensor | None) -> Listed:
+def _slots(sizes: Layout, topk: Tensor, groups: Tensor | None) -> Listed:
     sizes.integers("NHLk" if groups is None else "NHCk", topk=topk).integers("NHL", groups=groups)
     # An empty group's row is never read, and may hold anything.
     read = topk if groups is None else topk[group_sizes(groups, sizes["C"]) > 0]
@@ -25,9 +25,9 @@ def _pattern(sizes: Layout, topk: Tensor, groups: Tensor | None) -> Listed:
 
 
 def _dot(ctx: Any, Q: Tensor, K: Tensor, topk: Tensor, groups: Tensor | None = None) -> Tensor:
-    pattern = _pattern(Layout().floats("NHLE", Q=Q).floats("NHSE", K=K), topk, groups)
+    slots = _slots(Layout().floats("NHLE", Q=Q).floats("NHSE", K=K), topk, groups)
     ctx.save_for_backward(Q, K, topk, groups)
-    return pattern.dot(Q, K)
+    return slots.dot(Q, K)
 
 
 def _dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,9 +36,9 @@ def _dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _average(ctx: Any, W: Tensor, V: Tensor, topk: Tensor, groups: Tensor | None = None) -> Tensor:
-    pattern = _pattern(Layout().floats("NHLk", W=W).floats("NHSD", V=V), topk, groups)
+    slots = _slots(Layout().floats("NHLk", W=W).floats("NHSD", V=V), topk, groups)
     ctx.save_for_backward(W, V, topk, groups)
-    return pattern.gather(W, V)
+    return slots.gather(W, V)
 
 
 def _average_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:

@@ -29,10 +29,12 @@ def load(name):
 @pytest.mark.parametrize("name", CASES)
 def test_it_runs_copies_and_trains(name):
     model, (_, kind, expected) = load(name), CASES[name]
+    real = torch.ones(2, saved.LENGTH, dtype=torch.bool)
+    real[1, 2:] = kind != "padded encoder" or "local" not in name  # Its padding averages padding.
     for same in copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model:
         with torch.no_grad():
-            assert_close(saved.run(same, kind), expected, **CLOSE)
-    assert_close(saved.run(model, kind), expected, **CLOSE)
+            assert_close(saved.run(same, kind)[real], expected[real], **CLOSE)
+    assert_close(saved.run(model, kind)[real], expected[real], **CLOSE)
     saved.run(model.train(), kind).sin().sum().backward()
     assert all(w.grad.isfinite().all() for n, w in model.named_parameters() if "key" not in n)
 

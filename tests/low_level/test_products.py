@@ -5,7 +5,7 @@ import torch
 from approximate_helpers import assert_same_with_gradients, assert_values
 
 from fast_transformers.causal_product import CausalDotProduct, causal_dot_product
-from fast_transformers.functional import patterns
+from fast_transformers.functional import slot_products
 from fast_transformers.local_product import local_dot_product, local_weighted_average
 from fast_transformers.sparse_product import (
     clustered_sparse_dot_product,
@@ -79,7 +79,7 @@ def test_local_products(length, keys, context):
 
 @pytest.mark.parametrize("length", [0, 13])
 def test_sparse_products(monkeypatch, length):
-    monkeypatch.setattr(patterns, "_GATHERED_ELEMENTS", 200)
+    monkeypatch.setattr(slot_products, "_GATHERED_ELEMENTS", 200)
     q, k, w, v = strided(length, 4), strided(7, 4), strided(length, 5), strided(7, 3)
     top = torch.randint(7, (2, 3, length, 5))
     assert_same_with_gradients(sparse_dot_product(q, k, top), dot(q, k, top), [q, k])

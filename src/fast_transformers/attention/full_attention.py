@@ -54,10 +54,9 @@ class ExactSoftmax(SoftmaxAttention):
             self.event_dispatcher._wants(AttentionEvent, self) or not is_plain_dropout(self.dropout)
         ):
             options["reweigh"] = self._drop_and_show
-        y = context.softmax_attention(
+        return context.softmax_attention(
             q, k, v, scale=self._temperature(q), dropout=self._dropout_rate, **options
         )
-        return self._with_padded_rows(y, v, context)
 
     def attention_weights(
         self,
@@ -95,9 +94,6 @@ class ExactSoftmax(SoftmaxAttention):
         dropped: Tensor = self.dropout(weights)
         self.event_dispatcher.dispatch(AttentionEvent(self, lay_out(dropped)))
         return dropped
-
-    def _with_padded_rows(self, y: Tensor, v: Tensor, context: Context) -> Tensor:
-        return y
 
 
 class FullAttention(ExactSoftmax, name="full"):

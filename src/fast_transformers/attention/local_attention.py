@@ -3,12 +3,9 @@
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import pad
 
-from .._layers.masks import padding_and_bias
 from .._support.options import whole_number
 from ..events import EventDispatcher
-from .context import Context
 from .full_attention import ExactSoftmax
 
 
@@ -23,10 +20,6 @@ class LocalAttention(ExactSoftmax, name="local"):
                               . 1 1 1 1
                               . . 1 1 1
     """
-
-    # In Idiap's library, a padded query whose window holds only padding gets the window's mean
-    # value instead of 0. A model that it pickled goes on doing so. No real output depends on it.
-    _averages_padding = False
 
     def __init__(
         self,
@@ -49,19 +42,3 @@ class LocalAttention(ExactSoftmax, name="local"):
     def window(self) -> tuple[int, int]:
         behind = self.local_context // 2
         return behind, self.local_context - behind - 1
-
-    def _upgrade(self) -> None:
-        if self.event_dispatcher._from_original:
-            self._averages_padding = True
-
-    def _with_padded_rows(self, y: Tensor, v: Tensor, context: Context) -> Tensor:
-        if not self._averages_padding or y.shape != v.shape or not y.numel():
-            return y
-        real_queries = padding_and_bias(context._query_lengths, y, "query_lengths")[0]
-        real_keys = context._masks.key_mask
-        if real_queries is None or real_keys is None:
-            return y
-        size, margins = self.local_context, self.window()
-        kept = real_queries | pad(real_keys, margins).unfold(1, size, 1).any(2)
-        means = pad(v, (0, 0, 0, 0, *margins)).unfold(1, size, 1).mean(4)
-        return y.where(kept[:, :, None, None], means.to(y.dtype))

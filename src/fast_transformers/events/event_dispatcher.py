@@ -1,6 +1,5 @@
 """Delivers events to the handlers that listen for them."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -16,8 +15,6 @@ class EventDispatcher:
     """
 
     _by_key: ClassVar[dict[str, "EventDispatcher"]] = {}
-    #: Whether Idiap's library pickled it, and so the modules that hold it.
-    _from_original = False
 
     def __init__(self) -> None:
         self._listeners: dict[Callable[[Any], object], EventFilter] = {}
@@ -71,7 +68,6 @@ class EventDispatcher:
         # Idiap's library pickles the listeners too, with bare predicates among their filters.
         listeners = {handler: _as_filter(one) for handler, one in state["_listeners"].items()}
         vars(self).update(state, _listeners=listeners)
-        self._from_original = isinstance(state["_listeners"], OrderedDict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         for key, dispatcher in self._by_key.items():

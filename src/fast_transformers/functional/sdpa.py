@@ -4,15 +4,14 @@ import math
 import sys
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as torch_attention
 
 from .. import backends
 from .._support.mask_values import paired_axes
-from .._support.torch_internals.tensors import ordinary
 from .._support.torch_internals.tracing import is_eager
 from . import checks
+from .pattern import split_mask as split_mask
 from .softmax import softmax_attention
 
 
@@ -99,17 +98,6 @@ def is_causal_bias(mask: object) -> bool:
     # Importing that module takes seconds, and whoever has such a bias has done it.
     biases = sys.modules.get("torch.nn.attention.bias")
     return biases is not None and isinstance(mask, biases.CausalBias)
-
-
-def split_mask(mask: Tensor, keys: int) -> tuple[Tensor | None, Tensor | None]:
-    """A 4-D mask as (key_mask, None) if it only hides whole keys, and else as (None, mask)."""
-    if mask.shape[1:] != (1, 1, keys) or mask.requires_grad:
-        return None, mask
-    if mask.dtype == torch.bool:
-        return mask[:, 0, 0], None
-    if ordinary(mask) and ((real := mask == 0) | mask.isneginf()).all():
-        return real[:, 0, 0], None
-    return None, mask
 
 
 def _offset(bias: Any, query: Tensor, key: Tensor) -> int:

@@ -1,8 +1,8 @@
 """Products with an L × S matrix of which each row keeps only a few slots.
 
-A pattern says which key j(i, p) sits in slot p of query i. It offers three products, each of which
-is a derivative of the others. Tensors are (N, H, length, width). All three work in blocks, so they
-need little more memory than their result.
+`Band` and `Listed` say which key j(i, p) sits in slot p of query i. They offer three products,
+each of which is a derivative of the others. Tensors are (N, H, length, width). All three work in
+blocks, so they need little more memory than their result.
 
     dot(x, y)[i, p]  = x_i · y_j(i,p)
     gather(w, y)[i]  = Σ_p w_ip y_j(i,p)
@@ -146,14 +146,14 @@ def _rows(table: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def dot_gradients(
-    pattern: Band | Listed, x: Tensor, y: Tensor, grad: Tensor
+    slots: Band | Listed, x: Tensor, y: Tensor, grad: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of `pattern.dot(x, y)`."""
-    return pattern.gather(grad, y), pattern.scatter(grad, x)
+    """The gradients of `slots.dot(x, y)`."""
+    return slots.gather(grad, y), slots.scatter(grad, x)
 
 
 def gather_gradients(
-    pattern: Band | Listed, w: Tensor, y: Tensor, grad: Tensor
+    slots: Band | Listed, w: Tensor, y: Tensor, grad: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of `pattern.gather(w, y)`."""
-    return pattern.dot(grad, y), pattern.scatter(w, grad)
+    """The gradients of `slots.gather(w, y)`."""
+    return slots.dot(grad, y), slots.scatter(w, grad)
