@@ -74,7 +74,7 @@ class InnerAttention(Configured):
         """
         queries, keys, values = self._inputs(queries, keys, values, query_lengths)
         masks = self._masks(queries, keys, attn_mask, key_lengths)
-        context = Context(masks, self._gate_inputs(inputs, keys), cu_seqlens)
+        context = Context(masks, self._gate_inputs(inputs, keys), cu_seqlens, query_lengths)
         return self.attend(queries, keys, values, context)
 
     @classmethod

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
-from .._layers.masks import Masks
+from .._layers.masks import MaskLike, Masks
 from .._support.autocast import without_autocast
 from ..feature_maps.base import FeatureMap, is_plain_elu
 from ..functional.checks import accumulation_dtype, autocast_inputs, fold_scale
@@ -29,9 +29,14 @@ class Context:
     """
 
     def __init__(
-        self, masks: Masks, inputs: Tensor | None = None, cu_seqlens: Tensor | None = None
+        self,
+        masks: Masks,
+        inputs: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        query_lengths: MaskLike = None,
     ) -> None:
         self._masks, self._inputs, self._cu_seqlens = masks, inputs, cu_seqlens
+        self._query_lengths = query_lengths
 
     @property
     def inputs(self) -> Tensor:
