@@ -8,6 +8,7 @@ endif()
 project(fast_transformers_kernels LANGUAGES CXX)
 
 option(FT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(FT_PRECOMPILE "Read the headers that most kernels share only once" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -52,8 +53,12 @@ function(add_kernels name)
   target_include_directories(${name} PRIVATE csrc)
   target_link_libraries(${name} PRIVATE $<TARGET_NAME_IF_EXISTS:Threads::Threads>
                                         $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
-  if(FT_SANITIZE)
-    target_compile_options(${name} PRIVATE -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  if(FT_PRECOMPILE)
+    target_precompile_headers(${name} PRIVATE csrc/core/runtime.h)
+  endif()
+  if(FT_SANITIZE) # With these checks, -O2 takes twice as long to compile.
+    target_compile_options(${name} PRIVATE -O1 -g1 -fsanitize=address,undefined
+                                           -fno-sanitize-recover=all)
     target_link_options(${name} PRIVATE -fsanitize=address,undefined)
   endif()
   install(TARGETS ${name} DESTINATION ${PACKAGE_DIR})

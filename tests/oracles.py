@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 import torch
-from torch.nn.functional import elu
+from torch.nn.functional import elu, pad
 
 # The largest error, as a share of the largest expected magnitude. A low-precision result is
 # rounded once, and a gradient is computed from rounded outputs: a few units in the last place.
@@ -64,38 +64,37 @@ def _scan(q, k, v, beta, log_decay, key_mask, cu_seqlens, state, feature, causal
     log_decay = log_decay if log_decay.dim() == 4 else log_decay[..., None]
 
     def tokens(x):
-        """One tensor per position: the gradient of each x[:, t] would be as large as x."""
-        return torch.where(real[:, :, None, None], x, 0).unbind(1)
+        """(N·G,1,·) for each position: the gradient of each x[:, t] would be as large as x."""
+        x = torch.where(real[:, :, None, None], x, 0)
+        return x.transpose(0, 1).flatten(1, 2)[:, :, None].unbind()
 
-    decays, values = [x.exp() for x in tokens(log_decay)], tokens(v)
+    # The key sum z is the memory of a value that is always 1, and so a last column of S.
+    values, decays = tokens(pad(v, (0, 1), value=1)), [x.mT.exp() for x in tokens(log_decay)]
     key_features = tokens(feature(torch.where(real[:, :, None, None], k, 0)))
-    query_features = feature(q).unbind(1)
+    grouped = feature(q).unflatten(2, (key_heads, heads // key_heads))
+    query_features = grouped.transpose(0, 1).flatten(1, 2).unbind()
     betas = None if beta is None else tokens(beta[..., None])
-
-    def read(t, memory, key_sum):
-        both = torch.cat([memory, key_sum[..., None]], 3).repeat_interleave(heads // key_heads, 1)
-        return torch.einsum("nhe,nhed->nhd", query_features[t], both)
 
     rows, ends = [], []
     for index, (start, stop) in enumerate(spans(cu_seqlens, keys)):
-        memory = k.new_zeros(batch, key_heads, width, value_width)
-        key_sum = k.new_zeros(batch, key_heads, width)
+        memory = k.new_zeros(batch * key_heads, width, value_width + 1)
         if state is not None:
-            memory, key_sum = (x[index * batch : (index + 1) * batch] for x in state)
+            given, key_sum = (x[index * batch : (index + 1) * batch] for x in state)
+            memory = torch.cat([given, key_sum[..., None]], 3).flatten(0, 1)
         queries = range(length) if cu_seqlens is None else range(start, stop)
         for t in range(start, stop):
-            decay, key, value = decays[t], key_features[t], values[t]
-            memory, key_sum = decay[..., None] * memory, decay * key_sum
+            key, value, memory = key_features[t], values[t], decays[t] * memory
             if beta is not None:
-                recalled = torch.einsum("nhe,nhed->nhd", key, memory)
-                value = betas[t] * (value - recalled)
-            memory, key_sum = memory + key[..., None] * value[:, :, None], key_sum + key
+                value = betas[t] * (value - key @ memory)
+            memory = memory + key.mT * value
             if causal and t < length:
-                rows.append(read(t, memory, key_sum))
-        rows += [read(t, memory, key_sum) for t in queries if not causal or t >= stop]
-        ends.append((memory, key_sum))
-    y = torch.stack(rows, 1) if rows else q.new_zeros(batch, 0, heads, value_width + 1)
-    return y[..., :-1], y[..., -1:], tuple(torch.cat(x) for x in zip(*ends, strict=True))
+                rows.append(query_features[t] @ memory)
+        rows += [query_features[t] @ memory for t in queries if not causal or t >= stop]
+        ends.append(memory.unflatten(0, (batch, key_heads)))
+    y = torch.stack(rows) if rows else q.new_zeros(0)
+    y = y.view(length, batch, heads, value_width + 1).transpose(0, 1).contiguous()
+    end = torch.cat(ends)
+    return y[..., :-1], y[..., -1:], (end[..., :-1], end[..., -1])
 
 
 def linear_attention(

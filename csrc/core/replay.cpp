@@ -1,28 +1,29 @@
 // Runs a recorded list of kernel calls in one parallel region. See backends/native/_program.py.
 #include <vector>
 
+#include "core/matrix.h"
 #include "core/runtime.h"
-#include "core/tensor.h"
 
 namespace {
 
 struct Arguments {
   FT_FIELDS(
-  Tensor calls;    // For each: the kernel's address, the number of words, and the words.
-  Tensor patches;  // (count, 2): a word of `calls`, and which of the `values` to add to it.
-  Tensor values;   // The first stands for the address of the scratch memory.
+  Index calls, words;  // An array. For each call: its kernel, its number of words, and those.
+  Index patches, patch_words;  // Pairs: a word of `calls`, and which of the `values` to add to it.
+  Index values;  // The first stands for the address of the scratch memory.
   Index scratch_bytes, threads;
   )
 };
 
+const Index* array_at(Index address) { return reinterpret_cast<const Index*>(address); }
+
 void replay(const Arguments& call) {
-  const Index* recorded = &call.calls.at<Index>(0);
-  std::vector<Index> words(recorded, recorded + call.calls.size[0]);
+  std::vector<Index> words(array_at(call.calls), array_at(call.calls) + call.words);
   const Buffer scratch(1, ceil_div(call.scratch_bytes, sizeof(float)));
-  for (Index i = 0; i < call.patches.size[0]; ++i) {
-    const Index value = call.patches.at<Index>(i, 1);
-    words[call.patches.at<Index>(i, 0)] +=
-        value ? call.values.at<Index>(value) : reinterpret_cast<Index>(scratch.data);
+  const Index *patches = array_at(call.patches), *values = array_at(call.values);
+  for (Index i = 0; i < call.patch_words; i += 2) {
+    const Index value = patches[i + 1];
+    words[patches[i]] += value ? values[value] : reinterpret_cast<Index>(scratch.data);
   }
   int status = kDone;
   const auto run_all = [&] {
@@ -32,7 +33,7 @@ void replay(const Arguments& call) {
     }
   };
   Crew crew;
-  if (call.threads == 1) {
+  if (call.threads == 1 || call.words == 2 + words[1]) {  // A lone kernel gathers its own threads.
     run_all();
   } else {
     in_parallel(call.threads, [&] { crew.lead(run_all); }, [&] { crew.help(); });

@@ -4,6 +4,47 @@
 
 namespace {
 
+struct DropoutCall {
+  FT_FIELDS(
+  Index seed;
+  double dropout;  // Below 1.
+  Index threads;
+  )
+};
+
+// The bits of entry (i, j) are those that attention draws for query i and key j of its first head.
+class RowDropout {
+  static constexpr int kBits = 24;
+  const uint32_t rows_;
+  const int32_t threshold_;
+  const float gain_;
+  const Index width_;
+  float* const columns_;  // Holds the bits of each column's seed.
+
+ public:
+  RowDropout(const DropoutCall& call, Index width, Scratch& scratch)
+      : rows_(mix(uint32_t(call.seed))),
+        threshold_(std::lrint(call.dropout * (1 << kBits))),
+        gain_(1 / (1 - call.dropout)),
+        width_(call.dropout ? width : 0),
+        columns_(scratch.take(width_)) {
+    const Bits first = (Bits)lane_numbers() + mix(~uint32_t(call.seed));
+    for (Index j = 0; j < width_; j += kLanes) store(columns_ + j, mix(first + uint32_t(j)));
+  }
+
+  // It multiplies, as torch does, so a NaN that is dropped stays.
+  void apply(Index i, float* row) const {
+    const uint32_t seed = mix(rows_ + uint32_t(i));
+    const Ints threshold = Ints{} + threshold_;
+    const Vec gain = splat(gain_);
+    const float* columns = columns_;
+    for (Index j = 0, end = width_; j < end; j += kLanes) {
+      const Ints bits = (Ints)(mix(load<Bits>(columns + j) ^ seed) >> (32 - kBits));
+      store(row + j, load(row + j) * (bits >= threshold ? gain : Vec{}));
+    }
+  }
+};
+
 struct ActivateCall : DropoutCall {
   FT_MORE_FIELDS(DropoutCall,
   Tensor x;  // (rows, width), or twice as wide for swiglu.
@@ -65,7 +106,8 @@ class ActivateBackward {
     float *gradient = spare_[0], *value_gradient = spare_[1];
     Rows::of_table(call_.y_gradient).read(i, gradient);
     dropout_.apply(i, gradient);
-    const float* x = row_of(part_of(call_.x, 0, width_), i, spare_[2]);
+    const bool reads_x = activation != Activation::kNone;
+    const float* x = reads_x ? row_of(part_of(call_.x, 0, width_), i, spare_[2]) : gradient;
     if (activation == Activation::kSwiglu) {
       const float* value = row_of(part_of(call_.x, 1, width_), i, value_gradient);
       for (Index j = 0, end = width_; j < end; j += kLanes) {

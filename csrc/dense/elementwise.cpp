@@ -4,6 +4,7 @@
 
 #include "core/runtime.h"
 #include "core/tensor.h"
+#include "dense/activation.h"
 
 namespace {
 
@@ -33,11 +34,6 @@ struct ElementwiseCall {
   Index threads;
   )
 };
-
-FT_INLINE Vec sigmoid(Vec x) {
-  const Vec small = exp(-max(-x, x));
-  return (x < 0 ? small : splat(1)) / (1 + small);
-}
 
 // max(x, 0) + log(1 + t) with t = e^-|x|, through the series of 2 atanh(t / (2 + t)).
 FT_INLINE Vec softplus(Vec x) {
@@ -78,13 +74,13 @@ FT_INLINE Vec apply(Operation operation, Vec a, Vec b) {
     case Operation::kTanh:
       return tanh(a);
     case Operation::kSigmoid:
-      return sigmoid(a);
+      return logistic(a);
     case Operation::kLogSigmoid:
       return -softplus(-a);
     case Operation::kSoftplus:
       return softplus(a);
     case Operation::kSilu:
-      return a * sigmoid(a);
+      return a * logistic(a);
   }
   return splat(kNan);
 }

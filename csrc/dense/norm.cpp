@@ -1,26 +1,25 @@
-// total = x + dropout(update) and y = norm(total) in one pass over memory, and their gradients in
-// another. The norm is LayerNorm if `centred`, else RMSNorm.
+// y = norm(x + update) in one pass over memory, and the gradients of norm(x) in another. The norm
+// is LayerNorm if `centred`, else RMSNorm.
 #include "dense/rowwise.h"
 
 namespace {
 
-struct NormCall : DropoutCall {
-  FT_MORE_FIELDS(DropoutCall,
-  Tensor x, update, total, y;  // (rows, width). `update` and `total` may be absent.
+struct NormCall {
+  FT_FIELDS(
+  Tensor x, update, y;  // (rows, width). `update` may be absent.
   Tensor weight, bias;  // (width), or absent.
   double eps;
-  Index centred;
+  Index centred, threads;
   )
 };
 
-struct NormBackwardCall : DropoutCall {
-  FT_MORE_FIELDS(DropoutCall,
-  Tensor total, weight, y_gradient, x_gradient;
-  Tensor update_gradient;  // Absent without dropout, where it equals that of x.
+struct NormBackwardCall {
+  FT_FIELDS(
+  Tensor x, weight, y_gradient, x_gradient;
   // (tasks, width) floats. Each task sums its own rows, so that no result depends on the threads.
   Tensor weight_gradients, bias_gradients;
   double eps;
-  Index centred;
+  Index centred, threads;
   )
 };
 
@@ -65,7 +64,6 @@ class Norm {
   const NormCall& call_;
   const Index width_ = call_.x.size[1];
   Scratch scratch_;
-  const RowDropout dropout_{call_, width_, scratch_};
   const Matrix spare_ = scratch_.take(2, width_);
   const float* const weight_ = vector_or(1, call_.weight, width_, scratch_);
   const float* const bias_ = vector_or(0, call_.bias, width_, scratch_);
@@ -75,12 +73,8 @@ class Norm {
 
   void operator()(Index i) {
     float* row = spare_[0];
-    Rows::of_table(call_.update ? call_.update : call_.x).read(i, row);
-    if (call_.update) {
-      dropout_.apply(i, row);
-      add_row(row, row_of(Rows::of_table(call_.x), i, spare_[1]), width_);
-    }
-    if (call_.total) Rows::of_table(call_.total).write(i, row);
+    Rows::of_table(call_.x).read(i, row);
+    if (call_.update) add_row(row, row_of(Rows::of_table(call_.update), i, spare_[1]), width_);
     const float factor = standardise(row, width_, call_.centred, call_.eps);
     const float *weight = weight_, *bias = bias_;
     for (Index j = 0, end = width_; j < end; j += kLanes) {
@@ -92,20 +86,19 @@ class Norm {
 
 class NormBackward {
   const NormBackwardCall& call_;
-  const Index width_ = call_.total.size[1];
+  const Index width_ = call_.x.size[1];
   Scratch scratch_;
-  const RowDropout dropout_{call_, width_, scratch_};
   const Matrix spare_ = scratch_.take(2, width_), sums_ = scratch_.take(2, width_);
   const float* const weight_ = vector_or(1, call_.weight, width_, scratch_);
 
-  // With n the normalised row and g its gradient, that of the total is
+  // With n the normalised row and g its gradient, that of x is
   // factor * (g - n * mean(g * n)), less factor * mean(g) if centred.
   void one_row(Index i) {
     const Index width = width_;
     float *normal = spare_[0], *gradient = spare_[1];
     float *weight_sums = sums_[0], *bias_sums = sums_[1];
     const float* weight = weight_;
-    Rows::of_table(call_.total).read(i, normal);
+    Rows::of_table(call_.x).read(i, normal);
     const float factor = standardise(normal, width, call_.centred, call_.eps);
     const float* y_gradient = row_of(Rows::of_table(call_.y_gradient), i, gradient);
     for (Index j = 0; j < width; j += kLanes) {
@@ -121,16 +114,13 @@ class NormBackward {
       store(gradient + j, (load(gradient + j) - mean - load(normal + j) * along) * factor);
     }
     Rows::of_table(call_.x_gradient).write(i, gradient);
-    if (!call_.update_gradient) return;
-    dropout_.apply(i, gradient);
-    Rows::of_table(call_.update_gradient).write(i, gradient);
   }
 
  public:
   explicit NormBackward(const NormBackwardCall& call) : call_(call) {}
 
   void operator()(Index task) {
-    const Index rows = call_.total.size[0], share = ceil_div(rows, call_.bias_gradients.size[0]);
+    const Index rows = call_.x.size[0], share = ceil_div(rows, call_.bias_gradients.size[0]);
     fill(sums_, 2, width_, [](Index, Index) { return Vec{}; });
     for (Index i = task * share; i < std::min(rows, (task + 1) * share); ++i) one_row(i);
     Rows::of_table(call_.weight_gradients).write(task, sums_[0]);
@@ -139,13 +129,13 @@ class NormBackward {
 };
 
 void norm(const NormCall& call) {
-  prepare_table(call.y), prepare_table(call.total);
+  prepare_table(call.y);
   each_row<Norm>(call, call.y);
 }
 
 void norm_backward(const NormBackwardCall& call) {
-  prepare_table(call.x_gradient), prepare_table(call.update_gradient);
-  run_tasks(call.bias_gradients.size[0], threads_for_rows(call.total, call.threads),
+  prepare_table(call.x_gradient);
+  run_tasks(call.bias_gradients.size[0], threads_for_rows(call.x, call.threads),
             [&] { return NormBackward(call); });
 }
 

@@ -6,47 +6,6 @@
 #include "core/runtime.h"
 #include "dense/scratch.h"
 
-struct DropoutCall {
-  FT_FIELDS(
-  Index seed;
-  double dropout;  // Below 1.
-  Index threads;
-  )
-};
-
-// The bits of entry (i, j) are those that attention draws for query i and key j of its first head.
-class RowDropout {
-  static constexpr int kBits = 24;
-  const uint32_t rows_;
-  const int32_t threshold_;
-  const float gain_;
-  const Index width_;
-  float* const columns_;  // Holds the bits of each column's seed.
-
- public:
-  RowDropout(const DropoutCall& call, Index width, Scratch& scratch)
-      : rows_(mix(uint32_t(call.seed))),
-        threshold_(std::lrint(call.dropout * (1 << kBits))),
-        gain_(1 / (1 - call.dropout)),
-        width_(call.dropout ? width : 0),
-        columns_(scratch.take(width_)) {
-    const Bits first = (Bits)lane_numbers() + mix(~uint32_t(call.seed));
-    for (Index j = 0; j < width_; j += kLanes) store(columns_ + j, mix(first + uint32_t(j)));
-  }
-
-  // It multiplies, as torch does, so a NaN that is dropped stays.
-  void apply(Index i, float* row) const {
-    const uint32_t seed = mix(rows_ + uint32_t(i));
-    const Ints threshold = Ints{} + threshold_;
-    const Vec gain = splat(gain_);
-    const float* columns = columns_;
-    for (Index j = 0, end = width_; j < end; j += kLanes) {
-      const Ints bits = (Ints)(mix(load<Bits>(columns + j) ^ seed) >> (32 - kBits));
-      store(row + j, load(row + j) * (bits >= threshold ? gain : Vec{}));
-    }
-  }
-};
-
 // Row i as padded floats: where it lies if it can be, else in `spare`.
 inline const float* row_of(Rows rows, Index i, float* spare) {
   return rows.view(i, 1, {spare, 0}).data;

@@ -1,4 +1,4 @@
-"""Private modules that pickles or published programs name, and where their contents are now."""
+"""Private modules that pickles or the original's programs name, and where they are now."""
 
 import sys
 from importlib import import_module
@@ -14,7 +14,19 @@ _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "recurrent.attention._scans": ("recurrent.attention._named", {}),
     "recurrent.attention._softmax": ("recurrent.attention._named", {}),
     "recurrent._utils": ("recurrent.steps", {"check_state": "state_or_memory"}),
+    "models._gated_softmax": ("attention.gated_full_attention", {}),
+    "integrations.routes": ("_routes.route", {}),
+    "_accelerate._watch": ("_routes.watch", {}),
+    "_accelerate._torch_layers": ("_routes.torch_layers", {}),
+    "_accelerate._transformers": ("integrations.huggingface.routes", {}),
+    "integrations.huggingface.delta": ("integrations.huggingface._mixers", {"DeltaLayer": "Mixer"}),
+    "integrations.huggingface.recurrent": ("integrations.huggingface._packing", {}),
+    "integrations.huggingface._delta": ("_old_names", {"_mark": "_nothing"}),
 }
+
+
+def _nothing(*_: object) -> None:
+    """Stands in for a hook that has no work left."""
 
 
 class _OldNames(MetaPathFinder, Loader):

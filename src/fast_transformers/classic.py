@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._layers.dense import project
-from ._layers.masks import mask_or_all, mask_or_unspecified, rename_arguments
+from ._layers.dense import dropout_rate, project
+from ._layers.mask_objects import mask_or_all, mask_or_unspecified
+from ._layers.masks import rename_arguments
+from ._masks.pattern import find_pattern
 from ._support.configured import Configured
-from ._support.mask_values import paired_axes
 from ._support.options import whole_number
-from ._support.shortcuts import dropout_rate
+from ._support.values import broadcasts
 from .functional import softmax_attention
 from .functional.layout import Layout
-from .functional.padding import without_padding
-from .functional.pattern import find_pattern
+from .functional.padding import is_tame, tamed, without_padding
 from .masking import BaseMask, FullMask, TriangularCausalMask
 
 __all__ = ["GlobalGate", "MultiHeadAttention", "ScaledDotProductAttention"]
@@ -31,8 +31,7 @@ def _allowed(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask is a {type(mask).__name__}, but must be a tensor (true is blocked).")
     full = q.shape[0], q.shape[1], k.shape[1]
-    sizes = paired_axes(mask.shape, full)
-    if mask.dim() > 3 or any(size != wanted and size != 1 for size, wanted in sizes):
+    if not broadcasts(mask.shape, full):
         raise ValueError(
             f"mask is {tuple(mask.shape)}, which does not broadcast to (B, L, S) = {full}. "
             "A padding mask is (B, 1, S)."
@@ -167,6 +166,9 @@ class MultiHeadAttention(Configured):
         `attention` of your choice. The mask broadcasts to (B,L,S), and serves all heads.
         """
         Layout().floats("BLM", q=q).floats("BSM", k=k, v=v)
+        if mask is not None and torch.is_grad_enabled() and not (is_tame(k) and is_tame(v)):
+            real = _split_mask(mask, q, k)[0]  # NaN in padding would reach the weights' gradients.
+            q, k, v = (tamed(x, real if x is k or x is v else None) for x in (q, k, v))
         heads = [
             project(linear, x).unflatten(2, (self.n_head, -1))
             for linear, x in ((self.w_qs, q), (self.w_ks, k), (self.w_vs, v))
@@ -259,5 +261,7 @@ class GlobalGate(Configured):
         attended: Tensor = self.self_attention(x, x, x, mask, need_weights=False)[0]
         if global_matrix is None:
             return attended
+        if mask is not None and torch.is_grad_enabled():
+            global_matrix = tamed(global_matrix, mask[:, 0] == 0)
         gate = project(self.G2Gupdategate, torch.cat([attended, global_matrix], 2)).sigmoid()
         return gate * attended + (1 - gate) * global_matrix

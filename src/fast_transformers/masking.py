@@ -8,38 +8,41 @@ on attention looks at its values in every call.
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._support.mask_values import (
-    FLOAT_MATRICES,
-    Reading,
-    as_bias,
-    can_read,
-    from_bools,
-    has_values,
-    is_full,
-    is_triangle,
-    prefixes,
-    row_lengths,
-)
+from ._masks import reading
+from ._masks.reading import FLOAT_MATRICES, Reading, as_bias, from_bools, prefixes, row_lengths
+from ._support.torch_internals.tracing import is_eager
+from ._support.values import can_read, require
 
 __all__ = ["BaseMask", "FullMask", "LengthMask", "TriangularCausalMask"]
 
-_Value = TypeVar("_Value")
+
+class _Part:
+    """A property that may also be assigned. The value then stays in the attribute `slot`."""
+
+    def __init__(self, read: Callable[[Any], Any], slot: str, doc: str) -> None:
+        self.read, self.slot, self.__doc__ = read, slot, doc
+
+    def __get__(self, mask: Any, owner: type | None = None) -> Any:
+        return self if mask is None else self.read(mask)
+
+    def __set__(self, mask: Any, value: Any) -> None:
+        setattr(mask, self.slot, value)
 
 
-class _fact(Generic[_Value]):
-    """A property that a subclass may also assign."""
+def _floats(name: str, doc: str) -> Any:
+    slot, derive = "_" + name, partial(from_bools, name)
+    return _Part(lambda mask: mask._hand_out(slot, mask.bool_matrix, derive), slot, doc)
 
-    def __init__(self, compute: Callable[[Any], _Value]) -> None:
-        self.compute = compute
-        self.__doc__ = compute.__doc__
 
-    def __get__(self, mask: Any, owner: type | None = None) -> _Value:
-        return self if mask is None else self.compute(mask)  # type: ignore[return-value]
+def _fact(name: str, find: Callable[[Any], Any], doc: str) -> Any:
+    slot = "_stated_" + name
+    return _Part(lambda mask: getattr(mask, slot) if hasattr(mask, slot) else find(mask), slot, doc)
 
 
 def _size(name: str, value: Any) -> int:
@@ -58,199 +61,149 @@ def _size(name: str, value: Any) -> int:
     return value  # type: ignore[no-any-return]
 
 
-class _Settable(property):
-    """The compiler of torch 2.9 skips a plain property's setter, and so would drop a matrix."""
-
-    fset: Any
-
-    def __set__(self, mask: Any, value: Any) -> None:
-        self.fset(mask, value)
-
-
-def _matrix(read: Callable[[Any], Tensor], slot: str, doc: str) -> Any:
-    """A property whose value, once read or assigned, is held in the attribute `slot`."""
-    matrix = _Settable(read, lambda mask, value: setattr(mask, slot, value))
-    matrix.__doc__ = doc
-    return matrix
-
-
-def _float_matrix(name: str, doc: str) -> Any:
-    def read(mask: "BaseMask") -> Tensor:
-        return mask._hand_out("_" + name, mask.bool_matrix, lambda x: from_bools(name, x))
-
-    return _matrix(read, "_" + name, doc)
-
-
-_BOOLS = _matrix(
-    lambda mask: mask._find_bool_matrix(), "_held_bools", "True where attention is allowed."
-)
-_LENGTHS = _matrix(
-    lambda mask: mask._find_lengths(),
-    "_held_lengths",
-    "The number of Trues in each row. ValueError unless they come first in every row.",
-)
-_FLOATS = _float_matrix("float_matrix", "float32: 1 where allowed, else 0.")
-_ADDITIVE = _float_matrix("additive_matrix", "float32: 0 where allowed, else -inf.")
-_FINITE = _float_matrix("additive_matrix_finite", "float32: 0 where allowed, else -1e24.")
-_STOCK = dict(zip(FLOAT_MATRICES, (_FLOATS, _FINITE, _ADDITIVE), strict=True))
-
-
 class BaseMask:
     """A subclass supplies `bool_matrix`. The other properties derive from it, and follow it.
 
-    Override, assign or edit any of the matrices, and attention does as it says.
+    Override, assign or edit one of the matrices, and attention does as it says.
     """
 
-    bool_matrix: Tensor = _BOOLS
-    float_matrix: Tensor = _FLOATS
-    additive_matrix: Tensor = _ADDITIVE
-    additive_matrix_finite: Tensor = _FINITE
-    lengths: Tensor = _LENGTHS
-    _lengths: Tensor = _LENGTHS  # Existing programs read and set it.
+    bool_matrix: Any = _Part(
+        lambda x: x._bools(), "_held_bools", "True where attention is allowed."
+    )
+    float_matrix: Tensor = _floats("float_matrix", "float32: 1 where allowed, else 0.")
+    additive_matrix: Tensor = _floats("additive_matrix", "float32: 0 where allowed, else -inf.")
+    additive_matrix_finite: Tensor = _floats("additive_matrix_finite", "The same with -1e24.")
+    lengths: Any = _Part(
+        lambda x: x._row_lengths(),
+        "_held_lengths",
+        "The number of Trues in each row. ValueError unless they come first in every row.",
+    )
+    _lengths = lengths  # The original's name for it.
+    shape: torch.Size = _fact("shape", lambda x: x._shape(), "The shape of the matrices.")
+    all_ones: bool = _fact("all_ones", lambda x: x._is_all_ones(), "All allowed, with no bias.")
+    # An override may ask for these two, so they do not ask it in turn.
+    lower_triangular: bool = _fact(
+        "lower_triangular",
+        lambda x: bool(x._read(overrides=False).is_triangle()),
+        "Whether the mask is 2-D and row i allows exactly the first i + 1 columns.",
+    )
 
     _held_bools: Tensor | None = None
     _held_lengths: Tensor | None = None
     _unspecified = False
 
-    @_fact
-    def shape(self) -> torch.Size:
-        """The shape of the matrices."""
-        return self.bool_matrix.shape
-
-    @_fact
-    def all_ones(self) -> bool:
-        """Whether everything is allowed, and no bias has been written into a matrix."""
-        return self._is_all_ones()
-
-    @_fact
-    def lower_triangular(self) -> bool:
-        """Whether the mask is 2-D and row i allows exactly the first i + 1 columns."""
-        return self._is_lower_triangular()
-
-    # An override may ask for these two, so they do not ask it in turn.
-    def _is_all_ones(self) -> bool:
-        return is_full(*self._read_matrices(overrides=False))
-
-    def _is_lower_triangular(self) -> bool:
-        return bool(is_triangle(self._read_matrices(overrides=False)[0]))
-
-    def _is_structure(self) -> bool:
-        """Whether the mask must still be what its constructor made. It reads no tensor."""
-        return False
-
-    def _allows_all(self) -> bool:
-        """Whether it is known without reading a tensor that everything is allowed."""
-        return False
-
-    def _structure_matrix(self) -> Tensor | None:
-        """The bool matrix that the constructor described. It is never handed out."""
+    def _built(self) -> Reading | None:
+        """What the constructor described."""
         return None
 
-    def _is_untouched(self) -> bool:
+    def _is_as_built(self) -> bool:
         """Whether no matrix has been handed out, assigned or overridden."""
         kind: Any = type(self)
         return (
             self._held_bools is None
-            and kind.bool_matrix is _BOOLS
-            and kind.lengths is _LENGTHS
-            and kind.float_matrix is _FLOATS
-            and kind.additive_matrix is _ADDITIVE
-            and kind.additive_matrix_finite is _FINITE
+            and kind.bool_matrix is BaseMask.bool_matrix
+            and kind.lengths is BaseMask.lengths
+            and kind.float_matrix is BaseMask.float_matrix
+            and kind.additive_matrix is BaseMask.additive_matrix
+            and kind.additive_matrix_finite is BaseMask.additive_matrix_finite
             and not hasattr(self, "_float_matrix")
             and not hasattr(self, "_additive_matrix")
             and not hasattr(self, "_additive_matrix_finite")
         )
 
-    def _find_bool_matrix(self) -> Tensor:
+    def _read(self, overrides: bool = True) -> Reading:
+        """What the mask says now."""
+        built = self._built()
+        if built is not None and self._is_as_built():
+            return built
+        allowed, others = self.bool_matrix, []
+        for name in FLOAT_MATRICES:
+            is_own = getattr(type(self), name) is not getattr(BaseMask, name)
+            if overrides if is_own else getattr(self, "_" + name, None) is not None:
+                others.append((name, as_bias(name, getattr(self, name))))
+        lengths = self._other_lengths(overrides and type(self).lengths is not BaseMask.lengths)
+        # Lengths of another shape, such as those of segments, say nothing about the rows.
+        if isinstance(lengths, Tensor) and lengths.shape == allowed.shape[:-1]:
+            rows = prefixes(lengths.to(allowed.device), allowed.shape[-1])
+            agree = rows.sum(-1) == allowed.sum(-1)
+            if type(self).bool_matrix is not BaseMask.bool_matrix or built is None:
+                # Both come from the program, and neither has priority.
+                require(
+                    agree.all() | (self._origin("_held_lengths") is not None),
+                    "its lengths contradict bool_matrix.",
+                )
+            others.append(
+                ("lengths", from_bools("additive_matrix", allowed.where(agree[..., None], rows)))
+            )
+        return reading.decide(allowed, built, others)
+
+    def _other_lengths(self, overridden: bool) -> Tensor | None:
+        """The lengths, if they could say anything else than bool_matrix."""
+        if overridden:
+            with suppress(ValueError, NotImplementedError):  # Not every mask has lengths.
+                return self.lengths  # type: ignore[no-any-return]
+        if overridden or self._held_lengths is None:
+            return None
+        return self._hand_out("_held_lengths", self.bool_matrix.sum(-1), torch.clone)
+
+    def _shape(self) -> torch.Size:
+        built = self._built() if self._held_bools is None else None
+        return torch.Size(self.bool_matrix.shape if built is None else built.shape)
+
+    def _is_all_ones(self) -> bool:
+        found = self._read(overrides=False)
+        return found.has_no_bias() and bool(found.is_full())
+
+    def _bools(self) -> Tensor:
+        if (built := self._built()) is not None:
+            dense = partial(torch.clone, memory_format=torch.contiguous_format)
+            return self._hand_out("_held_bools", built.matrix(), dense)
         if self._held_bools is None:
             raise NotImplementedError(f"{type(self).__name__} must supply bool_matrix.")
         return self._held_bools
 
-    def _find_lengths(self) -> Tensor:
+    def _row_lengths(self) -> Tensor:
         return self._hand_out("_held_lengths", row_lengths(self.bool_matrix), torch.clone)
 
     def _hand_out(self, slot: str, source: Tensor, derive: Callable[[Tensor], Tensor]) -> Tensor:
         """derive(source), held in `slot`. Edits to it last until `source` changes at that entry."""
         held: Tensor | None = getattr(self, slot, None)
         if held is not None:
-            origin = self._origin_of(slot)
-            if origin is None or not has_values(source):
+            origin = self._origin(slot)
+            if origin is None:
                 return held
             if origin.shape == source.shape and origin.device == source.device:
                 if can_read(source) and torch.equal(origin, source):
                     return held
+                if not is_eager():
+                    return held.where(origin == source, derive(source))
                 held.data.copy_(held.data.where(origin == source, derive(source)))
-            elif torch.equal(held, derive(origin)):
-                held = None
-            else:
+            elif not torch.equal(held, derive(origin)):
                 return held
+            else:
+                held = None
         held = derive(source) if held is None else held
         setattr(self, slot, held)
         setattr(self, slot + "_origin", (held, source.clone()))
         return held
 
-    def _origin_of(self, slot: str) -> Tensor | None:
+    def _origin(self, slot: str) -> Tensor | None:
         """What the tensor in `slot` was derived from; None if it was assigned."""
         held, origin = getattr(self, slot + "_origin", (None, None))
         return origin if held is getattr(self, slot, None) else None
 
-    def _read_matrices(self, overrides: bool = True) -> tuple[Tensor, Tensor | None]:
-        """What the matrices say now: where attention is allowed, and the bias if there is one."""
-        structure = self._structure_matrix()
-        if structure is not None and self._is_structure():
-            return structure, None
-        reading = Reading(self.bool_matrix, structure)
-        self._read_lengths(reading, overrides and type(self).lengths is not _LENGTHS)
-        for name, stock in _STOCK.items():
-            if getattr(type(self), name) is stock:
-                if (held := getattr(self, "_" + name, None)) is not None:
-                    reading.add(name, as_bias(name, held), self._origin_of("_" + name))
-            elif overrides:
-                reading.add(name, as_bias(name, getattr(self, name)), None)
-        return reading.result()
-
-    def _read_lengths(self, reading: Reading, overridden: bool) -> None:
-        lengths, origin = self._held_lengths, self._origin_of("_held_lengths")
-        if overridden:
-            lengths = origin = None
-            with suppress(ValueError, NotImplementedError):  # Not every mask has lengths.
-                lengths = self.lengths
-        if lengths is None:
-            return
-        if origin is None and (reading.structure is None or type(self).bool_matrix is not _BOOLS):
-            reading.check_lengths(lengths)  # Both come from the program, and neither has priority.
-        else:
-            reading.add_lengths(lengths, origin)
-
     def __setstate__(self, state: Any) -> None:
         """Older files hold matrices under the names of properties, and facts that may be stale."""
         state, slots = state if isinstance(state, tuple) else (state, {})
-        state = state or {}
-        for name, value in {**state, **slots}.items():
-            attribute = getattr(type(self), name, None)
-            if name in slots or attribute in (_BOOLS, _LENGTHS, _HELD_BOOLS, *_STOCK.values()):
-                setattr(self, name, value)
-            elif name == "shape":
-                self._restore_shape(value)
-            elif name not in ("all_ones", "lower_triangular", "_allows_all"):
-                self.__dict__[name] = value
-        # Their derived matrices come without a record of what they were derived from.
-        bools = self._held_bools
-        if bools is not None and type(self).bool_matrix is _BOOLS and "_held_bools" not in state:
-            for slot in ("_" + name for name in _STOCK):
-                if (held := getattr(self, slot, None)) is not None and held.shape == bools.shape:
-                    setattr(self, slot + "_origin", (held, bools.clone()))
-            self._restore_origins(bools)
-
-    def _restore_origins(self, bools: Tensor) -> None:
-        if self._held_lengths is not None:
-            self._held_lengths_origin = self._held_lengths, bools.sum(-1)
-
-    def _restore_shape(self, shape: torch.Size) -> None:
-        self.__dict__["shape"] = shape
-
-
-_HELD_BOOLS = _matrix(lambda mask: mask._held_bools, "_held_bools", "bool_matrix, or None.")
+        for name, value in {**(state or {}), **slots}.items():
+            if name == "shape":
+                slot = "_given_shape" if isinstance(self, FullMask) else "_stated_shape"
+                vars(self).update(
+                    {"_max_len": value[-1]} if isinstance(self, LengthMask) else {slot: value}
+                )
+            elif name not in ("all_ones", "lower_triangular"):
+                is_part = name in slots or isinstance(getattr(type(self), name, None), _Part)
+                setattr(self, name, value) if is_part else vars(self).update({name: value})
 
 
 class FullMask(BaseMask):
@@ -259,10 +212,10 @@ class FullMask(BaseMask):
     `FullMask(n)` is square, and `FullMask(N=n, M=m)` names the sizes.
     """
 
-    _mask: Tensor = _BOOLS  # Existing programs read and set it.
-
+    _mask = BaseMask.bool_matrix  # The original's name for it.
     _given_pattern: Tensor | None = None
     _given_shape: torch.Size | None = None
+    _given_kind: str | None = None
     _device: torch.device | str = "cpu"
 
     def __init__(
@@ -275,7 +228,7 @@ class FullMask(BaseMask):
         if isinstance(mask, Tensor):
             if mask.dtype != torch.bool:
                 raise ValueError(f"mask is {mask.dtype}, but must be torch.bool (True may attend).")
-            self._given_pattern, self._given_shape = mask.clone(), mask.shape
+            self._given_pattern = mask.clone()
             return
         sizes = [size for size in (mask, N, M) if size is not None]
         if (mask is None and N is None) or len(sizes) > 2:
@@ -283,57 +236,30 @@ class FullMask(BaseMask):
         self._given_shape = torch.Size((_size("N", sizes[0]), _size("M", sizes[-1])))
         self._device = device
 
-    @_fact
-    def shape(self) -> torch.Size:
-        if self._held_bools is None and self._given_shape is not None:
-            return self._given_shape
-        return self.bool_matrix.shape
+    def _built(self) -> Reading | None:
+        if self._given_pattern is None:
+            shape = self._given_shape
+            return None if shape is None else Reading(shape, self._device, "all")
+        if not is_eager():
+            return reading.of_matrix(self._given_pattern)
+        found = reading.of_matrix(self._given_pattern, kind=self._given_kind)
+        self._given_kind = found.kind  # Every layer would search for it again.
+        return found
 
-    def _is_all_ones(self) -> bool:
-        if self._given_pattern is None or not self._is_structure():
-            return self._allows_all() or super()._is_all_ones()
-        if not hasattr(self, "_pattern_is_full"):
-            self._pattern_is_full = bool(self._given_pattern.all())
-        return self._pattern_is_full
+    def _is_as_built(self) -> bool:
+        is_stock = self._held_lengths is None and type(self)._mask is BaseMask.bool_matrix
+        return is_stock and BaseMask._is_as_built(self)
 
-    def _is_lower_triangular(self) -> bool:
-        if self._allows_all():
-            return self.shape[0] == 0 or self.shape == (1, 1)
-        if not self._is_structure():
-            return super()._is_lower_triangular()
-        if not hasattr(self, "_pattern_is_triangle"):
-            self._pattern_is_triangle = super()._is_lower_triangular()
-        return self._pattern_is_triangle
+    def _bools(self) -> Tensor:
+        if type(self)._mask is not BaseMask.bool_matrix:
+            return self._mask  # type: ignore[no-any-return]
+        return super()._bools() if self._held_bools is None else self._held_bools
 
-    def _is_structure(self) -> bool:
-        return self._held_lengths is None and self._is_untouched()
-
-    def _is_untouched(self) -> bool:
-        return type(self)._mask is _BOOLS and BaseMask._is_untouched(self)
-
-    def _allows_all(self) -> bool:
-        return self._given_pattern is None and self._held_lengths is None and self._is_untouched()
-
-    def _structure_matrix(self) -> Tensor | None:
-        if self._given_pattern is not None or self._given_shape is None:
-            return self._given_pattern
-        return torch.ones((), dtype=torch.bool, device=self._device).expand(self._given_shape)
-
-    def _find_bool_matrix(self) -> Tensor:
-        if type(self)._mask is not _BOOLS:
-            return self._mask
-        if self._held_bools is None and (structure := self._structure_matrix()) is not None:
-            self._held_bools = structure.clone(memory_format=torch.contiguous_format)
-        return super()._find_bool_matrix()
-
-    def _find_lengths(self) -> Tensor:
-        if self._given_pattern is None and self._is_untouched():
-            whole_rows = torch.full((self.shape[0],), self.shape[1], device=self._device)
+    def _row_lengths(self) -> Tensor:
+        if self._given_pattern is None and BaseMask._is_as_built(self) and self._given_shape:
+            whole_rows = torch.full(self.shape[:1], self.shape[1], device=self._device)
             return self._hand_out("_held_lengths", whole_rows, torch.clone)
-        return super()._find_lengths()
-
-    def _restore_shape(self, shape: torch.Size) -> None:
-        self._given_shape = shape
+        return super()._row_lengths()
 
 
 class LengthMask(BaseMask):
@@ -343,8 +269,8 @@ class LengthMask(BaseMask):
                                   1 1 1 .
     """
 
-    # Subclasses written for Idiap's library read and set these.
-    _bool_matrix: Tensor | None = _HELD_BOOLS
+    # Subclasses written for the original read and set these.
+    _bool_matrix: Any = _Part(lambda mask: mask._held_bools, "_held_bools", "bool_matrix, or None.")
     _max_len: Any = None
     _device: torch.device | str | None = None
 
@@ -366,70 +292,29 @@ class LengthMask(BaseMask):
         self._max_len, self._device = _size("max_len", max_len), lengths.device
         self._held_lengths = lengths.clamp(max=self._max_len)
 
-    @_fact
-    def shape(self) -> torch.Size:
-        if self._held_bools is not None and self._origin_of("_held_bools") is None:
-            return self._held_bools.shape
-        rows = self._max_len if self._held_lengths is None else self._held_lengths.shape[0]
-        return torch.Size((rows, self._current_width()))
+    def _built(self) -> Reading | None:
+        """The lengths are the structure, and so are read in every call."""
+        lengths, width = self._held_lengths, self._max_len
+        if lengths is None:
+            return None if width is None else Reading((width, width), self._device, "causal")
+        width = lengths.max() if width is None else width
+        width = int(width.ceil()) if isinstance(width, Tensor) else width
+        return Reading((lengths.shape[0], width), lengths.device, None, lengths)
 
-    def _current_width(self) -> int:
-        width = self._current_lengths().max() if self._max_len is None else self._max_len
-        return int(width.ceil()) if isinstance(width, Tensor) else width
+    def _other_lengths(self, overridden: bool) -> Tensor | None:
+        return super()._other_lengths(overridden) if overridden else None
 
-    def _current_lengths(self) -> Tensor:
-        """The lengths as they are now, without handing them out."""
+    def _row_lengths(self) -> Tensor:
         if self._held_lengths is None:
-            return torch.arange(1, self._max_len + 1, device=self._device)
-        return self._held_lengths
-
-    def _is_all_ones(self) -> bool:
-        if not self._is_structure():
-            return super()._is_all_ones()
-        return bool((self._current_lengths() >= self._current_width()).all())
-
-    def _is_lower_triangular(self) -> bool:
-        if not self._is_structure():
-            return super()._is_lower_triangular()
-        return self._held_lengths is None or bool(self._rows_make_a_triangle())
-
-    def _rows_make_a_triangle(self) -> Tensor:
-        lengths = self._current_lengths().clamp(max=self._current_width())
-        return (lengths == torch.arange(1, lengths.shape[0] + 1, device=lengths.device)).all()
-
-    def _is_structure(self) -> bool:
-        return self._is_untouched()  # The lengths are the structure, and are read in every call.
-
-    def _structure_matrix(self) -> Tensor | None:
-        if self._held_lengths is None and self._max_len is None:
-            return None
-        return prefixes(self._current_lengths(), self._current_width())
-
-    def _find_bool_matrix(self) -> Tensor:
-        structure = self._structure_matrix()
-        if structure is None:
-            return super()._find_bool_matrix()
-        return self._hand_out("_held_bools", structure, torch.clone)
-
-    def _find_lengths(self) -> Tensor:
-        lengths = self._held_lengths = self._current_lengths()
-        if self._held_bools is not None and has_values(lengths):
-            edited = self._find_bool_matrix()
+            self._held_lengths = torch.arange(1, self._max_len + 1, device=self._device)
+        lengths = self._held_lengths
+        if self._held_bools is not None and is_eager() and not lengths.is_meta:
+            edited = self._bools()
             if edited.shape[:-1] != lengths.shape:
                 return row_lengths(edited)
-            if not torch.equal(edited, prefixes(lengths, self._current_width())):
+            if not torch.equal(edited, prefixes(lengths, edited.shape[-1])):
                 lengths.data.copy_(row_lengths(edited))
         return lengths
-
-    def _read_lengths(self, reading: Reading, overridden: bool) -> None:
-        if overridden:
-            reading.add_lengths(self.lengths, self._current_lengths())
-
-    def _restore_shape(self, shape: torch.Size) -> None:
-        self._max_len = shape[1]
-
-    def _restore_origins(self, bools: Tensor) -> None:
-        self._held_bools_origin = bools, self._structure_matrix()
 
 
 class TriangularCausalMask(LengthMask):
@@ -442,11 +327,6 @@ class TriangularCausalMask(LengthMask):
 
     def __init__(self, N: int, device: torch.device | str = "cpu") -> None:
         self._max_len, self._device = _size("N", N), device
-
-    def _is_all_ones(self) -> bool:
-        if self._held_lengths is None and self._is_structure():
-            return bool(self._max_len <= 1)
-        return super()._is_all_ones()
 
 
 class _UnspecifiedMask(FullMask):
@@ -464,8 +344,7 @@ class _BiasMask(FullMask):
 
     @property
     def additive_matrix_finite(self) -> Tensor:  # type: ignore[override]
-        wide = torch.promote_types(self.additive_matrix.dtype, torch.float32)
-        return self.additive_matrix.to(wide).clamp(min=-1e24)
+        return as_bias("additive_matrix", self.additive_matrix).clamp(min=reading.FINITE_BLOCK)
 
-    def _read_matrices(self, overrides: bool = True) -> tuple[Tensor, Tensor | None]:
-        return super()._read_matrices(overrides=False)
+    def _read(self, overrides: bool = True) -> Reading:
+        return super()._read(overrides=False)

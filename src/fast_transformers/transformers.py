@@ -5,17 +5,10 @@ from collections.abc import Callable, Iterable
 from torch import Tensor, nn
 
 from ._layers.blocks import DecoderBlock, EncoderBlock, Stack
-from ._layers.masks import (
-    MaskError,
-    MaskLike,
-    is_unspecified,
-    mask_or_all,
-    mask_or_unspecified,
-    padding_mask,
-    rename_arguments,
-    resolve_masks,
-    with_tame_padding,
-)
+from ._layers.lengths import padding_mask, with_tame_padding
+from ._layers.mask_objects import MaskLike, is_unspecified, mask_or_all, mask_or_unspecified
+from ._layers.masks import rename_arguments, resolve_masks
+from ._support.values import MaskError
 from .events import EventDispatcher
 from .functional.checks import checked_cu_seqlens
 from .masking import BaseMask, TriangularCausalMask
@@ -270,7 +263,7 @@ def _memory_masks(
     if memory.dim() < 3:
         raise ValueError(f"memory is {tuple(memory.shape)}, but must be (N, S, width).")
     return (
-        mask_or_all(mask, "memory_mask", x.shape[1], memory, floats=True),
+        mask_or_all(mask, "memory_mask", x.shape[1], memory),
         mask_or_all(lengths, "memory_length_mask", x.shape[0], memory),
     )
 

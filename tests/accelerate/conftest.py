@@ -4,15 +4,15 @@ from importlib import import_module
 import pytest
 
 from fast_transformers import use_backend
-from fast_transformers._accelerate import _limits
+from fast_transformers._routes import limits
 from fast_transformers.backends import native
 
 
 @pytest.fixture
 def any_size(monkeypatch):
     """Routes calls that would be too small to gain."""
-    monkeypatch.setattr(_limits, "SMALLEST_ATTENTION", 0)
-    monkeypatch.setattr(_limits, "SMALLEST_LAYER", 0)
+    monkeypatch.setattr(limits, "SMALLEST_ATTENTION", 0)
+    monkeypatch.setattr(limits, "SMALLEST_LAYER", 0)
 
 
 @pytest.fixture
@@ -36,8 +36,8 @@ def ran(monkeypatch):
 
         monkeypatch.setattr(f"fast_transformers.{module}.{name}", counted)
 
-    for module in "functional.sdpa", "_accelerate._torch_layers", "_accelerate._transformers":
+    for module in "functional.sdpa", "_routes.torch_layers", "integrations.huggingface._attention":
         spy("softmax", module, "softmax_attention")
-    spy("scan", "integrations.huggingface.delta", "delta_attention")
+    spy("scan", "integrations.huggingface._scans", "delta_attention")
     spy("linear", "backends.native", "linear")
     return counts

@@ -4,11 +4,13 @@ import pytest
 import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
+from fast_transformers._support.torch_internals.backward import checkpoints
 from fast_transformers._support.torch_internals.modes import (
+    UnderlyingMode,
     function_modes,
-    has_function_mode,
-    sets_default_device,
+    is_watched,
 )
 from fast_transformers._support.torch_internals.modules import is_compiled_module
 from fast_transformers._support.torch_internals.tracing import (
@@ -17,15 +19,26 @@ from fast_transformers._support.torch_internals.tracing import (
 )
 
 
-def test_function_modes():
-    with torch.device("cpu"), BaseTorchFunctionMode() as mode:
-        device, innermost = function_modes()
-    assert innermost is mode and not function_modes()
-    assert sets_default_device(device) and not sets_default_device(mode)
-    with mode:
-        assert has_function_mode()
-        mode.spares_kernels = True
-        assert not has_function_mode()
+def test_our_mode_lies_beneath_those_of_others():
+    with torch.device("cpu"), UnderlyingMode():
+        assert not is_watched()
+        with BaseTorchFunctionMode() as theirs:
+            before = function_modes()
+            with UnderlyingMode() as ours:
+                assert function_modes()[1:] == [ours, theirs] and is_watched()
+            assert function_modes() == before
+    assert not function_modes()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_is_the_same_object_in_both_passes(reentrant):
+    found = []
+    x = torch.ones(1, requires_grad=True)
+    y = checkpoint(lambda x: found.append(checkpoints()) or x.sin(), x, use_reentrant=reentrant)
+    y.backward()
+    (nothing, [first]), (repeated, []) = found
+    assert nothing is None and repeated is first
+    assert checkpoints() == (None, [])
 
 
 @pytest.mark.sweep

@@ -217,10 +217,10 @@ def test_a_mode_of_the_user_sees_torchs_calls(x, ran):
     with accelerate(model):
         with Listener():
             model(x)
-        assert under_another_name in seen and not ran
+        assert under_another_name in seen and ran["softmax"] == 1
         with torch.device("cpu"):
             model(x)
-        assert ran["softmax"] == 1
+        assert ran["softmax"] == 2
 
 
 def test_biases_are_routed_and_errors_are_torchs(x, ran):
@@ -288,14 +288,14 @@ def test_the_report_names_what_was_left_and_why(x, ran, monkeypatch, any_process
     model = nn.Sequential(Block(), Block())
     handle = accelerate(model)
     model(x)
-    monkeypatch.setattr("fast_transformers._accelerate._limits.SMALLEST_ATTENTION", 10**6)
+    monkeypatch.setattr("fast_transformers._routes.limits.SMALLEST_ATTENTION", 10**6)
     model(x)
     model.double()(x.double())
     assert model.to("meta")(x.double().to("meta")).is_meta
     assert ran["softmax"] == 2
     for line in (
         "2 × Block: any attention or linear that it calls (calls: 2)",
-        "because torch is as fast at this size (calls: 2)",
+        "because torch is as fast at this size, on this processor (calls: 2)",
         "because the dtype is torch.float64 (calls: 2)",
         "because the device is meta (calls: 2)",
         "2 × Linear",

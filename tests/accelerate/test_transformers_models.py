@@ -34,10 +34,11 @@ def test_logits_gradients_and_generation(ran, family, implementation):
     with accelerate(model) as handle:
         assert_close(results(), expected)
     assert ran["softmax"] >= 7 and bool(ran["scan"]) == (family == "qwen3_5")
-    assert "left, because" not in str(handle)
+    assert ": attention, because" not in str(handle)
 
 
-def test_conv1d_is_a_dense_layer(any_processor):
+def test_conv1d_is_a_dense_layer(any_processor, use_own_products):
+    use_own_products()
     model, x = build("gpt2", hidden_size=128).transformer.h[0].mlp, torch.randn(2, 150, 128)
 
     def results():
@@ -46,7 +47,7 @@ def test_conv1d_is_a_dense_layer(any_processor):
     expected = results()
     with accelerate(model) as handle:
         assert_close(results(), expected)
-    assert "2 × Conv1D: dense layer, where its size suits a kernel (calls: 2)" in str(handle)
+    assert "2 × Conv1D: dense layer (calls: 2)" in str(handle)
 
 
 def test_no_mode_runs_in_a_model_that_needs_none():

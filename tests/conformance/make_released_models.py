@@ -14,7 +14,7 @@ import transformers
 from conformance import saved_models as saved
 
 from fast_transformers import builders, classic, events, feature_maps, masking
-from fast_transformers._layers.masks import mask_or_unspecified
+from fast_transformers._layers.mask_objects import mask_or_unspecified
 from fast_transformers.attention import LinearAttention
 from fast_transformers.attention_registry import (
     AttentionRegistry,

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.overrides import BaseTorchFunctionMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import (
     checkpoint,
@@ -16,9 +17,10 @@ from torch.utils.checkpoint import (
 from torch.utils.flop_counter import FlopCounterMode
 
 from fast_transformers import use_backend
-from fast_transformers._layers import dense, dropout
 from fast_transformers._layers.blocks import EncoderBlock
+from fast_transformers._layers.dense import add_dropped
 from fast_transformers.backends.native import _dense, _library
+from fast_transformers.functional import dense
 
 each_build = pytest.mark.parametrize("kernels", _library.supported_builds(), indirect=True)
 WIDTH, RATE = 20, 0.25
@@ -40,9 +42,8 @@ def ran(monkeypatch):
         _library.Build, "run", lambda *call, **fields: names.append(call[1]) or run(*call, **fields)
     )
     monkeypatch.setattr(_dense, "_route", lambda x, weight: "kernel")
-    monkeypatch.setattr(dense, "_SMALLEST_TRAINED_PRODUCT", 1)
-    for module in dense, dropout:
-        monkeypatch.setattr(module, "SMALLEST_TRAINED", 1)
+    monkeypatch.setattr(dense, "SMALLEST_TRAINED_PRODUCT", 1)
+    monkeypatch.setattr(dense, "SMALLEST_TRAINED", 1)
     return names
 
 
@@ -66,7 +67,7 @@ class Replayed(nn.Module):
 
     def forward(self, x):
         ones = torch.ones(x.shape)
-        return x * dropout.add_dropped(None, 0 * ones, ones, self.inner)
+        return x * add_dropped(None, 0 * ones, ones, self.inner)
 
 
 def plain(block):
@@ -115,7 +116,7 @@ def test_gradients(kernels, ran, style, rate, dtype, tolerance):
     got = results(block, x)
     assert ran.count("linear") == 6
     assert ran.count("norm_backward") == 1
-    assert ran.count("activate_backward") == (rate > 0 or style == "modern")
+    assert ran.count("activate_backward") == 1 + (rate > 0)
     assert_same(got, results(plain(block), x), tolerance)
 
 
@@ -202,7 +203,9 @@ def save_products_and_draws():
         {"use_reentrant": False, "context_fn": save_products_and_draws},
     ],
 )
-@pytest.mark.parametrize("watcher", ["none", "portable", "device", "hook", "global hook"])
+@pytest.mark.parametrize(
+    "watcher", ["none", "portable", "device", "mode", "hook", "dropout", "global hook"]
+)
 def test_a_checkpoint_changes_nothing_whoever_watches_its_first_pass(ran, style, options, watcher):
     block, x = FeedForward(style), inputs()
     watch = {
@@ -210,6 +213,8 @@ def test_a_checkpoint_changes_nothing_whoever_watches_its_first_pass(ran, style,
         "portable": partial(use_backend, "portable"),
         "device": partial(torch.device, "cpu"),
         "hook": partial(block.norm2.register_forward_hook, lambda *_: None),
+        "mode": BaseTorchFunctionMode,
+        "dropout": partial(block.dropout.register_forward_hook, lambda *_: None),
         "global hook": partial(nn.modules.module.register_module_forward_hook, lambda *_: None),
     }[watcher]
 
@@ -217,7 +222,9 @@ def test_a_checkpoint_changes_nothing_whoever_watches_its_first_pass(ran, style,
         with watch():
             return checkpoint(block, x, **options)
 
-    assert_same(results(block, x, checkpointed), results(block, x))
+    got = results(block, x, checkpointed)
+    assert watcher == "portable" or (ran.count("linear") >= 6 and "norm_backward" in ran)
+    assert_same(got, results(block, x))
 
 
 @both_orders
@@ -287,26 +294,28 @@ def test_counters_and_the_profiler_see_the_products(ran):
     assert (both.get_total_flops(), backward.get_total_flops()) == (6 * product, 4 * product)
     with torch.profiler.profile() as profile:
         block(x).sum().backward()
-    assert [event.name for event in profile.events()].count("fast_transformers::linear") == 6
+    names = [event.name.removeprefix("fast_transformers::") for event in profile.events()]
+    assert names.count("linear") == names.count("linear_backward") == 2
 
 
 @both_orders
-def test_transforms_and_compilers_get_the_modules(ran, style):
+def test_transforms_get_the_modules_and_compilers_the_kernels(ran, style):
     block, x = FeedForward(style, 0), inputs()
     expected = results(block, x)
     ran.clear()
     assert_same([torch.func.grad(lambda x: loss_of(block(x)))(x)], expected[1:2])
-    compiled = torch.compile(block, backend="eager", fullgraph=True)
+    assert not ran
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
     assert_same(results(block, x, compiled), expected)
+    assert ran.count("linear") == 6 and "norm_backward" in ran
     block.dropout.p = RATE
     assert not torch.equal(compiled(x), compiled(x))
-    assert not ran
 
 
 @both_orders
 def test_autocast_keeps_the_modules_dtypes_and_the_masks(ran, style):
     block, x = FeedForward(style), inputs()
     got = results(block, x, torch.autocast("cpu")(block.forward))
-    assert "linear" not in ran
+    assert ran.count("linear") == 6
     assert got[0].dtype is torch.float32
     assert_same(got, results(block, x), 0.1)

@@ -91,23 +91,25 @@ def test_modes_neither_matter_nor_leak_from_an_unfinished_stream(model):
 
 
 def test_the_twin_is_kept_unseen_and_follows_the_model(model, monkeypatch):
-    made, make = [], _decoding.to_recurrent
-    monkeypatch.setattr(_decoding, "to_recurrent", lambda x: made.append(x) or make(x))
+    made, make = [], _decoding.stepping_twin
+    monkeypatch.setattr(_decoding, "stepping_twin", lambda *x: made.append(x[0]) or make(*x))
     before = [*model.state_dict()], [*model.modules()], len(pickle.dumps(model))
     first = model.generate(PROMPTS, 5)
     assert ([*model.state_dict()], [*model.modules()], len(pickle.dumps(model))) == before
     other = copy.deepcopy(model)
+    assert model.generate(PROMPTS, 5) == first and made == [model]
     model.double().load_state_dict(small_model(rotary=True).state_dict())
     assert model.generate(PROMPTS, 5) == [greedy(model, prompt, 5) for prompt in PROMPTS] != first
-    assert made.count(model.encoder) == 1
     assert other.generate(PROMPTS, 5) == first
     other.encoder = encoder("mamba2").eval()
     assert other.generate(PROMPTS, 5) == [greedy(other, prompt, 5) for prompt in PROMPTS]
 
 
-def test_the_head_sees_only_the_last_token_and_no_step_is_wasted(model):
-    shapes = []
-    model.head.register_forward_hook(lambda head, inputs, logits: shapes.append(logits.shape))
+def test_the_head_sees_only_the_last_token_and_no_step_is_wasted(model, monkeypatch):
+    shapes, draw = [], _decoding.Sampler.__call__
+    monkeypatch.setattr(
+        _decoding.Sampler, "__call__", lambda self, x: shapes.append(x.shape) or draw(self, x)
+    )
     model.generate(PROMPTS, 3)
     assert shapes == [(3, VOCABULARY)] * 3
 

@@ -86,8 +86,10 @@ def test_random_models_match_transformers(tmp_path, family, fields, count):
     assert all(x.grad is not None for x in ours.parameters())
     expected = theirs.get_input_embeddings().weight.grad
     assert_close(ours.embedding.weight.grad, expected, atol=1e-5, rtol=1e-3)
-    ours.save_pretrained(tmp_path)
-    assert torch.equal(LanguageModel.from_pretrained(tmp_path)(TOKENS), ours.eval()(TOKENS))
+    ours.save_pretrained(tmp_path / "ours")
+    assert torch.equal(
+        LanguageModel.from_pretrained(tmp_path / "ours")(TOKENS), ours.eval()(TOKENS)
+    )
 
 
 def test_the_text_model_of_a_multimodal_checkpoint(tmp_path):

@@ -27,7 +27,7 @@ def restart(monkeypatch):
     """A function that forgets the choice of kernels, as if the process were new."""
 
     def forget():
-        for module, name in (_library, "active"), (native, "unavailable"), (native, "_warn_once"):
+        for module, name in (_library, "active"), (native, "_unavailable"), (native, "_warn_once"):
             monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
 
     forget()

@@ -21,7 +21,7 @@ from fast_transformers._support.torch_internals.backward import (
 from fast_transformers._support.torch_internals.modes import (
     as_plain_tensors,
     dispatch_modes,
-    has_function_mode,
+    is_watched,
     map_instances,
     step_recorder,
     without_dispatch_modes,
@@ -113,7 +113,7 @@ def checkpointed(reentrant):
         (lambda x: is_transformed(), mapped),
         (lambda x: needs_plain_torch(), under(forward_ad.dual_level)),
         (lambda x: is_profiling(), under(torch.autograd.profiler.profile)),
-        (lambda x: has_function_mode(), under(Functions)),
+        (lambda x: is_watched(), under(Functions)),
         (lambda x: bool(dispatch_modes()), under(Operators)),
         (lambda x: in_checkpoint(), checkpointed(True)),
         (lambda x: in_checkpoint(), checkpointed(False)),

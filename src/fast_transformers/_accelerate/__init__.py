@@ -6,8 +6,9 @@ anywhere, so a TorchFunctionMode watches its forward, and only that: it slows ev
 
 from torch import nn
 
+from .._support.options import check_is_module
+from ._choice import route_model
 from ._handle import Acceleration
-from ._plan import route_model
 
 __all__ = ["accelerate"]
 
@@ -25,8 +26,7 @@ def accelerate(model: nn.Module) -> Acceleration:
         A handle whose `remove()` undoes this. It is also a context manager, and printing it shows
         what was routed, and what was left and why.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.")
+    check_is_module(model)
     handle = Acceleration(type(model).__name__)
     route_model(model, handle)
     return handle

@@ -1,9 +1,8 @@
 """What `accelerate` returns: the means to undo it, and a report."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 
-from ..integrations.routes import ROUTED, Route, Routes
+from .._routes.route import ROUTED, Route, Routes
 
 
 class Acceleration(Routes):
@@ -19,18 +18,24 @@ class Acceleration(Routes):
     def __repr__(self) -> str:
         state = "accelerated" if any(route.active for route in self.routes) else "not accelerated"
         lines = [f"{self._model_name}, {state}"]
-        left = [f"{count} × {name}: {reason}" for (name, reason), count in self.left.items()]
-        for title, entries in ("Routed", list(self._routed())), ("Left", left):
-            lines += [f"{title}:", *(f"  {entry}" for entry in entries or ["nothing"])]
+        for title, entries in self._sections().items():
+            if entries or title != "Not called yet":
+                lines += [f"{title}:", *(f"  {entry}" for entry in entries or ["nothing"])]
         return "\n".join(lines)
 
-    def _routed(self) -> Iterator[str]:
+    def _sections(self) -> dict[str, list[str]]:
         groups: dict[tuple[str, str], list[Route]] = defaultdict(list)
         for route in self.routes:
             if route.label:
                 groups[type(route.module).__name__, route.label].append(route)
+        routed, waiting = [], []
+        left = [f"{count} × {name}: {reason}" for (name, reason), count in self.left.items()]
         for (name, label), routes in groups.items():
             calls = sum((route.calls.copy() for route in routes), Counter[str]())
-            yield f"{len(routes)} × {name}: {label} (calls: {calls.pop(ROUTED, 0):,})"
-            for reason, count in calls.most_common():
-                yield f"    left, because {reason} (calls: {count:,})"
+            title = f"{len(routes)} × {name}: {label}"
+            if not calls:
+                waiting.append(title)
+            if count := calls.pop(ROUTED, 0):
+                routed.append(f"{title} (calls: {count:,})")
+            left += [f"{title}, because {why} (calls: {n:,})" for why, n in calls.most_common()]
+        return {"Routed": routed, "Left": left, "Not called yet": waiting}

@@ -10,8 +10,7 @@ from .._support.configured import Configured
 from .._support.options import nearest_match, whole_number
 from ..backends.portable import swiglu as swiglu
 from ..events import EventDispatcher, IntermediateOutput
-from .dense import Activation, normalize, project
-from .dropout import add_dropped, project_dropped
+from .dense import Activation, add_dropped, normalize, project, project_dropped
 
 
 def make_norm(normalization: str, width: int, eps: float | None = None) -> nn.Module:
@@ -69,6 +68,19 @@ class Block(Configured):
         self.activation = _find_activation(activation)
         self.norm_first = norm_first
         self.event_dispatcher = EventDispatcher.get(event_dispatcher)
+
+    def _saved_options(self) -> dict[str, Any]:
+        """Those that are kept under no name of their own."""
+        is_gated, width = self.activation is swiglu, getattr(self.linear1, "in_features", 1)
+        return {
+            "d_model": width,
+            "d_ff": getattr(self.linear2, "in_features", 1),
+            "dropout": getattr(self.dropout, "p", 0.0),
+            "activation": "swiglu" if is_gated else self.activation,
+            "normalization": "rms" if isinstance(self.norm1, nn.RMSNorm) else "layer",
+            "bias": getattr(self.linear1, "bias", None),
+            "norm_eps": getattr(self.norm1, "eps", None),
+        }
 
     def _branch(self, norm: nn.Module, x: Tensor) -> Tensor:
         """What a residual branch reads."""
@@ -146,6 +158,9 @@ class Stack(Configured):
         self.layers = nn.ModuleList(layers)
         self.norm = norm_layer
         self.event_dispatcher = EventDispatcher.get(event_dispatcher)
+
+    def _saved_options(self) -> dict[str, Any]:
+        return {"norm_layer": self.norm}
 
     def _report(self, x: Tensor) -> None:
         if self.event_dispatcher._wants(IntermediateOutput, self):

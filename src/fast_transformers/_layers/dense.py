@@ -1,151 +1,115 @@
-"""How layers call their Linears, activations and norms.
+"""How layers call their Linears, activations, norms and dropouts.
 
-On a CPU, kernels do the work of stock modules. Anything that could notice (a hook, a patch,
-autocast, a compiler, a checkpoint) gets the module's own call.
+On a CPU, operators do that work wherever the sizes suit them. A plain module is not even called.
+Any other is, and the operators take over where it calls torch's function. So who watches a call
+changes neither its arithmetic nor its dropout mask, and a checkpoint can repeat it.
 """
 
 from collections.abc import Callable
-from inspect import isbuiltin
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
-from torch.overrides import has_torch_function_variadic
 
-from .._operators import dense as kernels
-from .._support.shortcuts import is_stock, is_stock_function, is_unmodified
-from .._support.torch_internals.backward import in_checkpoint
-from .._support.torch_internals.tensors import ordinary, recorded
-from .._support.torch_internals.tracing import is_eager
-from ..backends import native, portable
+from .._support.plain import is_plain, is_torch_function, runs_shipped_code
+from .._support.torch_internals.modes import UnderlyingMode, is_watched
+from .._support.torch_internals.modules import has_hooks
+from .._support.torch_internals.tracing import never_starts_a_graph
 from ..backends.portable import swiglu
+from ..functional import dense
 
 Activation = Callable[[Tensor], Tensor]
-
-# Below these sizes, torch is done before Python has reached a kernel.
-_SMALLEST_PRODUCT = 1 << 16  # Entries of the larger factor.
-_SMALLEST_TRAINED_PRODUCT = 1 << 24  # Multiplications.
-SMALLEST_TRAINED = 1 << 15  # Entries of an activation's, a norm's or a dropout's input.
-
-_RMS_EPS = torch.finfo(torch.float32).eps  # What RMSNorm takes for None, in half precision too.
+_REPLACED = "linear", "layer_norm", "rms_norm", "dropout"
 
 
-def may_bypass(x: Tensor, *others: Tensor | None) -> bool:
-    """Whether a kernel may take x (..., width) and these other tensors."""
-    if not kernels.kernels_take(x, *others) or torch.is_autocast_enabled("cpu"):
-        return False
-    if not (x.dim() and x.shape[-1]):
-        return False
-    # A checkpoint must save the same tensors when it runs again, whoever is watching by then.
-    return not recorded(x, *others) or (x.numel() >= SMALLEST_TRAINED and not in_checkpoint())
+class DenseMode(UnderlyingMode):
+    """Hands torch's dense functions to those of `functional.dense`, which have their arguments."""
+
+    handlers: ClassVar[dict[Any, Callable[..., Any]]] = dense.REPLACEMENTS
+
+    @never_starts_a_graph  # Its graph for one `func` would be reused for others.
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and "out" in kwargs:
+            return func(*args, **kwargs)
+        return self.handlers.get(func, func)(*args, **kwargs or {})
 
 
-def _has_faster_product(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    if weight is None or not may_bypass(x, weight, bias) or weight.dim() != 2:
-        return False
-    outputs, width = weight.shape
-    if not outputs or x.shape[-1] != width or (bias is not None and bias.shape != (outputs,)):
-        return False
-    if recorded(x, weight, bias) and x.numel() * outputs < _SMALLEST_TRAINED_PRODUCT:
-        return False
-    return native.outruns_torch(x, weight)
+def _is_skipped(module: Any, kind: type[nn.Module]) -> bool:
+    return is_plain(module, kind) and not is_watched()
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """torch.nn.functional.linear, by a faster route where there is one."""
-    if (
-        is_eager()
-        # Whoever overrides torch's functions here may be recording a step, which needs the kernel.
-        and (_may_gain(x, weight) or has_torch_function_variadic(x, weight))
-        and _has_faster_product(x, weight, bias)
-        and is_stock_function(functional.linear, "linear")
-    ):
-        return kernels.linear(x, weight, bias)
-    return functional.linear(x, weight, bias)
+def _call(module: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    # Under a mode, torch would call a patched function twice.
+    if is_compiling() or not dense.is_dense(x) or not all(map(is_torch_function, _REPLACED)):
+        return module(x)
+    with DenseMode():
+        return module(x)
 
 
-def _may_gain(x: Tensor, weight: Tensor) -> bool:
-    """A quick first test, since a foreign model pays for it in every Linear."""
-    if not (isinstance(x, Tensor) and isinstance(weight, Tensor) and x.is_cpu):
-        return False
-    if weight.numel() < _SMALLEST_PRODUCT and x.numel() < _SMALLEST_PRODUCT:
-        return False
-    return not native.unavailable() and not native.torch_is_tuned(x.dtype)
-
-
-def kernel_name(activation: Activation | None, width: int) -> str | None:
-    """What the kernels call this activation of rows so wide, if they may do its work."""
+def kernel_name(activation: Activation | None) -> str | None:
+    """What the kernels call this activation, if they may do its work."""
     if activation is None:
         return "none"
     if activation is swiglu:
-        return "swiglu" if width % 2 == 0 and is_stock_function(functional.silu, "silu") else None
-    name = getattr(activation, "__name__", None)
-    if name == "sigmoid":
-        return name if activation is torch.sigmoid and isbuiltin(activation) else None
-    is_known = name in ("relu", "gelu", "silu") and is_stock_function(activation, name)
-    return name if is_known else None
+        return "swiglu" if is_torch_function("silu") else None
+    for name in "relu", "gelu", "silu", "sigmoid":
+        if activation is getattr(torch if name == "sigmoid" else functional, name):
+            return name if is_torch_function(name) else None
+    return None
 
 
-def activate(activation: Activation | None, x: Tensor) -> Tensor:
-    """activation(x)."""
-    if activation is None:
-        return x
-    # The others are one pass over memory in torch too.
-    if activation is swiglu and may_bypass(x) and kernel_name(swiglu, x.shape[-1]):
-        return kernels.activate(x, None, "swiglu", None)
-    return activation(x)
-
-
-def project(linear: nn.Module, x: Tensor, activation: Activation | None = None) -> Tensor:
+def project(linear: Any, x: Tensor, activation: Activation | None = None) -> Tensor:
     """activation(linear(x)). `linear` may be any module that a user put in a Linear's place."""
-    if ordinary(x) and is_stock(linear, nn.Linear):
-        weight, bias = linear.weight, linear.bias
-        if _has_faster_product(x, weight, bias):
-            name = kernel_name(activation, weight.shape[0])
-            if name and not recorded(x, weight, bias):
-                return kernels.linear(x, weight, bias, name)
-            return activate(activation, kernels.linear(x, weight, bias))
-    return activate(activation, linear(x))
-
-
-def norm_options(
-    norm: nn.Module, x: Tensor, update: Tensor | None
-) -> tuple[Tensor | None, Tensor | None, float, bool] | None:
-    """The weight, bias, eps and centring with which a kernel may compute norm(x + update)."""
-    if not ordinary(x):
-        return None
-    if is_stock(norm, nn.LayerNorm):
-        bias, eps, centred = norm.bias, norm.eps, True
-    elif is_stock(norm, nn.RMSNorm):
-        bias, eps, centred = None, _RMS_EPS if norm.eps is None else norm.eps, False
+    name = kernel_name(activation)
+    if _is_skipped(linear, nn.Linear):
+        y = dense.linear(x, linear.weight, linear.bias, name or "none")
     else:
-        return None
-    weight = norm.weight
-    if not may_bypass(x, update, weight, bias) or (update is not None and update.shape != x.shape):
-        return None
-    shapes = [norm.normalized_shape, *(p.shape for p in (weight, bias) if p is not None)]
-    return (
-        (weight, bias, float(eps), centred) if shapes.count(x.shape[-1:]) == len(shapes) else None
-    )
+        y = dense.activate(_call(linear, x), name or "none")
+    return y if name or activation is None else activation(y)
 
 
-def normalize(norm: nn.Module, x: Tensor) -> Tensor:
-    """norm(x). `norm` may be any module."""
-    options = norm_options(norm, x, None)
-    return kernels.norm(x, None, *options, None) if options else _call_norm(norm, x)
+def normalize(norm: Any, x: Tensor, update: Tensor | None = None) -> Tensor:
+    """norm(x + update). `norm` may be any module."""
+    if _is_skipped(norm, nn.LayerNorm):
+        return dense.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps, update)
+    if _is_skipped(norm, nn.RMSNorm):
+        return dense.rms_norm(x, norm.normalized_shape, norm.weight, norm.eps, update)
+    return _call(norm, x if update is None else x + update)
 
 
-def add_norm(norm: nn.Module, x: Tensor, update: Tensor) -> Tensor:
-    """norm(x + update)."""
-    options = norm_options(norm, x, update) if isinstance(update, Tensor) else None
-    return kernels.norm(x, update, *options, None) if options else _call_norm(norm, x + update)
+def is_plain_dropout(module: nn.Module) -> bool:
+    """Whether an attention kernel may do this module's work.
+
+    Global hooks do not count: a profiler must not make attention form its L×S weights.
+    """
+    is_dropout = type(module) in (nn.Dropout, nn.Identity)
+    return is_dropout and runs_shipped_code(module) and not has_hooks(module)
 
 
-def _call_norm(norm: nn.Module, x: Tensor) -> Tensor:
-    """norm(x), in a form that a selective checkpoint can keep."""
-    if type(norm) is nn.RMSNorm and is_eager() and x.is_cpu and in_checkpoint():
-        fits = norm.normalized_shape == x.shape[-1:] and norm.eps is not None
-        if fits and is_unmodified(norm):
-            return portable.norm(x, norm.weight, None, norm.eps or 0.0, centred=False)
-    called: Tensor = norm(x)
-    return called
+def dropout_rate(module: nn.Module) -> float:
+    """The probability with which `module` drops an entry right now."""
+    return getattr(module, "p", 0.0) if module.training else 0.0
+
+
+def project_dropped(linear: Any, x: Tensor, activation: Activation, dropout: nn.Module) -> Tensor:
+    """dropout(activation(linear(x)))."""
+    if not dropout_rate(dropout) and is_plain(dropout, nn.Dropout):
+        return project(linear, x, activation)
+    name, y = kernel_name(activation), project(linear, x)
+    y = y if name else activation(y)
+    if _is_skipped(dropout, nn.Dropout):
+        return dense.activate(y, name or "none", dropout_rate(dropout))
+    return _call(dropout, dense.activate(y, name or "none"))
+
+
+def add_dropped(norm: nn.Module | None, x: Tensor, update: Tensor, dropout: nn.Module) -> Tensor:
+    """norm(x + dropout(update)), or that sum alone."""
+    rate = dropout_rate(dropout)
+    if not is_plain(dropout, nn.Dropout) or (rate and is_watched()):
+        update = _call(dropout, update)
+    elif rate:
+        total = dense.activate(update, "none", rate, residual=x)
+        return total if norm is None else normalize(norm, total)
+    return x + update if norm is None else normalize(norm, x, update)

@@ -12,6 +12,8 @@ from ..functional.rotary import rotate, turned_channels
 from ..functional.weights import repeat_heads
 from .blocks import make_norm
 from .dense import normalize, project
+from .lengths import with_tame_padding
+from .mask_objects import MaskLike
 
 
 class Projections(Configured):
@@ -64,6 +66,20 @@ class Projections(Configured):
         self.causal, self.qk_norm = causal, qk_norm
         self.event_dispatcher = EventDispatcher.get(event_dispatcher)
 
+    def _saved_options(self) -> dict[str, Any]:
+        """Those that are kept under no name of their own."""
+        query, key, out = self.query_projection, self.key_projection, self.out_projection
+        has_bias = [getattr(x, "bias", None) is not None for x in (query, out)]
+        return {
+            "attention": self.inner_attention,
+            "d_model": getattr(query, "in_features", 1),
+            "d_keys": getattr(query, "out_features", 200 * self.n_heads) // self.n_heads,
+            "d_values": getattr(out, "in_features", self.n_heads) // self.n_heads,
+            "d_model_keys": getattr(key, "in_features", 1),
+            "bias": has_bias[1] or (has_bias[0] and "qkv"),
+            "norm_eps": getattr(getattr(self, "query_norm", None), "eps", None),
+        }
+
     def _project_queries(self, queries: Tensor) -> Tensor:
         """(..., d_model) → (..., H, E)."""
         q = torch.unflatten(project(self.query_projection, queries), -1, (self.n_heads, -1))
@@ -75,6 +91,14 @@ class Projections(Configured):
         k = torch.unflatten(project(self.key_projection, keys), -1, heads)
         v = torch.unflatten(project(self.value_projection, values), -1, heads)
         return normalize(self.key_norm, k) if self.qk_norm else k, v
+
+    def _tamed(self, *pairs: tuple[Tensor, MaskLike]) -> list[Tensor]:
+        """Each sequence with its length mask: NaN in padding would reach the weights' gradients."""
+        found: list[Tensor] = []
+        for i, (x, lengths) in enumerate(pairs):
+            is_repeat = i and x is pairs[i - 1][0] and lengths is pairs[i - 1][1]
+            found.append(found[-1] if is_repeat else with_tame_padding(x, lengths))
+        return found
 
     def _rotate(self, positions: Tensor, *tensors: Tensor) -> list[Tensor]:
         return rotate(positions, *tensors, base=self.rotary_base, fraction=self.rotary_fraction)

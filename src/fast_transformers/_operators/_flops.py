@@ -39,7 +39,10 @@ _FORMULAS: dict[type, Any] = {
 
 
 def _count(call_type: Any, backward: bool, *arguments: Any, out_val: object) -> int:
-    return int(_FORMULAS[call_type](call_type(*arguments[: len(call_type._fields)]), backward))
+    call = call_type(*arguments[: len(call_type._fields)])
+    if call_type is calls.Linear:  # A product for each factor that needs its gradient.
+        return 2 * call.x.numel() * len(call.weight) * (sum(arguments[-2][:2]) if backward else 1)  # type: ignore[no-any-return]
+    return int(_FORMULAS[call_type](call, backward)) if call_type in _FORMULAS else 0
 
 
 def teach_counters(operator: Any, call_type: type, backward: bool = False) -> None:
@@ -47,7 +50,7 @@ def teach_counters(operator: Any, call_type: type, backward: bool = False) -> No
 
     It cannot be registered at import, because importing the counter imports Triton.
     """
-    if is_compiling() or call_type not in _FORMULAS:
+    if is_compiling():
         return
     if module := sys.modules.get("torch.utils.flop_counter"):
         counters = [getattr(mode, "counter", None) for mode in dispatch_modes()]

@@ -1,6 +1,7 @@
 """Registers each call of `backends.calls` with torch, so that autograd and compilers know it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, get_type_hints
 
 import torch
@@ -107,7 +108,8 @@ class Operator:
         return results
 
     def _run(self, call: Any, request: str) -> list[Tensor]:
-        call.validate()
+        if hasattr(call, "validate"):
+            call.validate()
         return list(getattr(backends.choose(request, self.name, call), self.name)(call))
 
     def _run_backward(self, *arguments: Any) -> list[Tensor]:
@@ -118,33 +120,67 @@ class Operator:
         return list(kernel(call, results, gradients, needed))
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        kept, ctx.watches = output, []
+        tensors, kept, ctx.watches = list(inputs[: self.tensors]), output, []
+        ctx.kinds = [None if x is None else (x.shape, x.dtype) for x in tensors]
+        if hasattr(self.call_type, "unread"):
+            unread, kept = self.call_type(*inputs[:-1]).unread(ctx.needs_input_grad), []
+            tensors[: len(unread)] = [
+                None if u else x for x, u in zip(tensors, unread, strict=False)
+            ]
         if is_eager() and type(output[0]) is Tensor:
             # The caller may change an output in place. That is rare, so instead of copying it
             # for the backward pass we notice, and compute it again.
-            kept = [x.data for x in output]
-            ctx.watches = [ChangeWatch(x) for x in output[: self.outputs] if x.numel()]
-        ctx.save_for_backward(*inputs[: self.tensors], *kept)
+            ctx.watches = [ChangeWatch(x) for x in kept[: self.outputs] if x.numel()]
+            kept = [x.data for x in kept]
+            # Autograd keeps nothing that was made in inference mode, such as a cached mask.
+            tensors = [x.clone() if x is not None and x.is_inference() else x for x in tensors]
+        ctx.save_for_backward(*tensors, *kept)
         ctx.options = inputs[self.tensors :]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*output[self.outputs :])
 
     def _backward(self, ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        *options, request = ctx.options
-        call = self.call_type(*saved[: self.tensors], *options)
-        needed = list(ctx.needs_input_grad[: self.inputs])
+        saved, options = ctx.saved_tensors, ctx.options[:-1]
         gradients = list(cotangents[: self.outputs])
+        given = next((x for x in gradients if x is not None), None)
+        if given is None:
+            return (None,) * len(ctx.needs_input_grad)
+        call = self.call_type(*map(partial(_restored, given), saved, ctx.kinds), *options)
+        needed = list(ctx.needs_input_grad[: self.inputs])
+        # The gradient of an addend is that of the sum, which an operator could only copy.
+        addends = [name == "addend" for name in call._fields[: self.inputs]]
+        asked = [x and not is_addend for x, is_addend in zip(needed, addends, strict=True)]
+        found = iter(self._pull_back(ctx, call, saved, gradients, asked) if any(asked) else ())
+        pairs = zip(needed, addends, strict=True)
+        wanted = [(given if is_addend else next(found)) if x else None for x, is_addend in pairs]
+        return *wanted, *[None] * (len(ctx.needs_input_grad) - self.inputs)
+
+    def _pull_back(
+        self, ctx: Any, call: Any, saved: Any, gradients: list[Tensor | None], needed: list[bool]
+    ) -> list[Tensor]:
         if torch.is_grad_enabled():  # create_graph=True: the kernels differentiate only once.
-            found = portable.differentiate(getattr(portable, self.name), call, gradients, needed)
-        else:
-            results = list(saved[self.tensors :])
-            if any(watch.changed() for watch in ctx.watches):
-                results = self._run(call, request)
-            backward = self._run_backward
-            if not ordinary(*saved, *gradients) or is_profiling():
-                _flops.teach_counters(self.backward_op, self.call_type, backward=True)
-                backward = self.backward_op
-            found = backward(*call, results, gradients, needed, request)
-        remaining = iter(found)
-        return tuple(next(remaining) if flag else None for flag in ctx.needs_input_grad)
+            return portable.differentiate(getattr(portable, self.name), call, gradients, needed)
+        results, request = list(saved[self.tensors :]), ctx.options[-1]
+        if any(watch.changed() for watch in ctx.watches):
+            results = self._run(call, request)
+        backward = self._run_backward
+        if not ordinary(*saved, *gradients) or is_profiling():
+            _flops.teach_counters(self.backward_op, self.call_type, backward=True)
+            backward = self.backward_op
+        return backward(*call, results, gradients, needed, request)
+
+
+def _restored(gradient: Tensor, saved: Tensor | None, kind: Any) -> Tensor | None:
+    """A saved input, or zeros without memory for one that was not kept."""
+    if kind is None:
+        return None
+    shape, dtype = kind
+    if saved is None:
+        zero = torch.zeros((), dtype=dtype, device=gradient.device)
+        return zero.requires_grad_(torch.is_grad_enabled()).expand(shape)
+    # Autograd does not notice an assignment to `.data`, which could send a kernel astray.
+    if saved.shape != shape:
+        raise RuntimeError(
+            f"A tensor was {tuple(shape)} in the forward pass, but is {tuple(saved.shape)} now."
+        )
+    return saved

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .devices import sent
-from .mask_values import require
 from .torch_internals.modes import without_dispatch_modes
 from .torch_internals.tensors import version
 from .torch_internals.tracing import is_eager
+from .values import require
 
 
 class _Known(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from .names import names_in
 from .options import bias_choice, flag, integer, real
 
 Check = abc.Callable[[str, Any], Any]
@@ -106,7 +107,7 @@ def _unless_none(check: Check, name: str, value: Any) -> Any:
 def _stored_defaults(cls: type) -> dict[str, Any]:
     """The defaults of those options that a constructor keeps as attributes of the same name."""
     constructors = _constructors(cls)
-    attributes = {name for one in constructors for name in one.__code__.co_names}
+    attributes = {name for one in constructors for name in names_in(one)}
     return {
         name: parameter.default
         for one in constructors

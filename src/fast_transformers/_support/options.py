@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 # These may be learnt, so a tensor stays a tensor.
 _TEMPERATURES = ("softmax_temp", "temperature")
@@ -75,3 +75,15 @@ def nearest_match(name: object, known: Iterable[str]) -> str:
     if closest := difflib.get_close_matches(str(name), choices, n=1):
         return f"Did you mean {closest[0]!r}?"
     return f"Choose from {', '.join(choices)}."
+
+
+def check_is_module(model: object) -> None:
+    """A pipeline or a trainer holds its module in an attribute, which the error names."""
+    if not isinstance(model, nn.Module):
+        held = [
+            name for name, x in getattr(model, "__dict__", {}).items() if isinstance(x, nn.Module)
+        ]
+        advice = f" Pass its attribute {' or '.join(f'.{name}' for name in held)}." if held else ""
+        raise TypeError(
+            f"model is a {type(model).__name__}, but must be a torch.nn.Module.{advice}"
+        )

@@ -11,6 +11,7 @@ from .delta_attention import DeltaAttention
 from .exact_topk_attention import ExactTopKAttention
 from .full_attention import FullAttention
 from .gated_deltanet_attention import GatedDeltaNetAttention
+from .gated_full_attention import GatedFullAttention
 from .gated_linear_attention import GatedLinearAttention
 from .gla_attention import GLAAttention
 from .improved_clustered_attention import ImprovedClusteredAttention
@@ -35,6 +36,7 @@ __all__ = [
     "FullAttention",
     "GLAAttention",
     "GatedDeltaNetAttention",
+    "GatedFullAttention",
     "GatedLinearAttention",
     "ImprovedClusteredAttention",
     "ImprovedClusteredCausalAttention",

@@ -4,10 +4,12 @@ import warnings
 
 from torch import Tensor, nn
 
-from .._layers.masks import Biases, MaskError, MaskLike, Masks, allows_everything, padding_and_bias
-from .._support.mask_values import require
+from .._layers.lengths import padding_and_bias
+from .._layers.mask_objects import MaskLike
+from .._layers.masks import Biases, Masks, allows_everything
 from .._support.options import whole_number
 from .._support.torch_internals.tracing import is_eager
+from .._support.values import MaskError, require
 from ..events import EventDispatcher
 from ..functional.clustered import Clusters, cluster_queries, top_clustered_attention
 from ..functional.selection import WORD_BITS

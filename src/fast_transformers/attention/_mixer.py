@@ -1,13 +1,14 @@
 """What the layers of the recent papers share around their scans."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from .._layers.blocks import make_norm
+from .._layers.convolution import ShortConvolution
 from .._layers.dense import normalize
 from .._support.options import whole_number
 from ..events import EventDispatcher
@@ -17,19 +18,6 @@ from .base import GatedScan
 from .context import Context
 
 _SHORTEST_STEP, _LONGEST_STEP = 1e-3, 1e-1
-
-
-class ShortConvolution(nn.Module):
-    """SiLU of a causal convolution of each channel, by `weight` (C, K). Drawn as in Conv1d."""
-
-    def __init__(self, channels: int, size: int, bias: bool) -> None:
-        super().__init__()
-        bound = size**-0.5
-        self.weight = nn.Parameter(torch.empty(channels, size).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(channels).uniform_(-bound, bound)) if bias else None
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        return context.convolve(x, self.weight, self.bias, silu=True)
 
 
 class Mixer(GatedScan):
@@ -92,6 +80,9 @@ class Mixer(GatedScan):
             self.convolution = ShortConvolution(channels, self.conv_size, self._has_conv_bias)
         self.norm = self._make_norm(value_dimensions // parts)
         self._add_gates(bias is True)
+
+    def _saved_options(self) -> dict[str, Any]:
+        return {"bias": getattr(getattr(self, "gate_projection", None), "bias", None)}
 
     def _make_norm(self, head_width: int) -> nn.Module:
         return make_norm("rms", head_width, self.norm_eps)

@@ -1,27 +1,68 @@
 """The Attention Free Transformer (Zhai et al. 2021). Queries, keys and values are equally wide."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from .._layers.masks import MaskLike, allows_everything, is_triangular, resolve_masks
-from .._support.mask_values import require
+from .._layers.mask_objects import MaskLike
+from .._layers.masks import allows_everything, is_triangular, resolve_masks
 from .._support.options import whole_number
+from .._support.values import require
 from ..events import EventDispatcher
 from ..functional.aft import aft_full, aft_simple
 from .base import InnerAttention
 
+_UNKNOWN_FORMULA = (
+    "These AFT weights do not say which formula they were trained with. Build the model with "
+    "aft_legacy=True if they come from Idiap's library, and else with aft_legacy=False."
+)
 
-class AFTFullAttention(InnerAttention, name="aft-full"):
+
+class _TwoFormulas(InnerAttention):
+    """A state_dict says which formula its weights are for, in torch's metadata."""
+
+    grouped_heads = True
+    aft_legacy: bool | None
+    #: Weights were loaded that do not say, and `aft_legacy` does not either.
+    formula_is_unknown = False
+
+    def __init__(self, event_dispatcher: str | EventDispatcher, aft_legacy: bool | None) -> None:
+        super().__init__(event_dispatcher)
+        self.aft_legacy = aft_legacy
+
+    def _upgrade(self) -> None:
+        vars(self).setdefault("aft_legacy", True)  # Idiap's library pickled it.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        is_known = self.aft_legacy is not None or not self.formula_is_unknown
+        if is_known and hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["aft_legacy"] = bool(self.aft_legacy)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any
+    ) -> None:
+        saved, errors = local_metadata.get("aft_legacy"), args[-1]
+        if saved is None and self.aft_legacy is None and prefix + "u" in state_dict:
+            return errors.append(_UNKNOWN_FORMULA)  # type: ignore[no-any-return]
+        if saved is not None and self.aft_legacy not in (None, saved):
+            return errors.append(f"These AFT weights are for aft_legacy={saved}, unlike the model.")  # type: ignore[no-any-return]
+        self.aft_legacy = self.aft_legacy if saved is None else saved
+        self.formula_is_unknown = saved is None and not self._parameters
+        return super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
+
+class AFTFullAttention(_TwoFormulas, name="aft-full"):
     """In each channel, y_i = σ(q_i) Σ_j softmax_j(k_j + w_ij) v_j, with a learned bias w = u vᵀ.
 
     Args:
         max_sequence_length: The most queries or keys that a call may have.
         aft_parameterization: The rank of w.
         event_dispatcher: A dispatcher, or the name of one.
-        aft_legacy: Use k_j · w_ij, as checkpoints of Idiap's library were trained to.
+        aft_legacy: Use k_j · w_ij, as checkpoints of Idiap's library were trained to. None takes
+            the formula that a loaded state_dict states, or else the paper's.
     """
-
-    grouped_heads = True
 
     def __init__(
         self,
@@ -29,20 +70,19 @@ class AFTFullAttention(InnerAttention, name="aft-full"):
         aft_parameterization: int = 64,
         event_dispatcher: str | EventDispatcher = "",
         *,
-        aft_legacy: bool = False,
+        aft_legacy: bool | None = None,
     ) -> None:
-        super().__init__(event_dispatcher)
+        super().__init__(event_dispatcher, aft_legacy)
         self.max_sequence_length = whole_number("max_sequence_length", max_sequence_length)
         self.aft_parameterization = whole_number("aft_parameterization", aft_parameterization)
-        self.aft_legacy = aft_legacy
         shape = self.max_sequence_length, self.aft_parameterization
         self.u = nn.Parameter(torch.empty(shape))
         self.v = nn.Parameter(torch.empty(shape))
         self.reset_parameters()
 
     def _upgrade(self) -> None:
-        if "aft_legacy" not in vars(self):  # Idiap's library pickled it.
-            self.aft_legacy = True
+        if "aft_legacy" not in vars(self):
+            super()._upgrade()
             self.max_sequence_length, self.aft_parameterization = self.u.shape
 
     def reset_parameters(self) -> None:
@@ -69,28 +109,25 @@ class AFTFullAttention(InnerAttention, name="aft-full"):
                 f"{self.max_sequence_length}. Build with a larger one, or use aft-simple."
             )
         factors = self.u[:n_queries], self.v[:n_keys]
-        return aft_full(queries, keys, values, factors, legacy=self.aft_legacy, **masks._asdict())
+        return aft_full(
+            queries, keys, values, factors, legacy=bool(self.aft_legacy), **masks._asdict()
+        )
 
 
-class AFTSimpleAttention(InnerAttention, name="aft-simple"):
+class AFTSimpleAttention(_TwoFormulas, name="aft-simple"):
     """In each channel, y_i = σ(q_i) Σ_j softmax_j(k_j) v_j, over all keys or over j ≤ i: O(L).
 
     Args:
         event_dispatcher: A dispatcher, or the name of one.
         aft_legacy: Under a causal mask, divide term j by the sum up to j instead of that up to i,
-            as checkpoints of Idiap's library were trained to.
+            as checkpoints of Idiap's library were trained to. None takes
+            the formula that a loaded state_dict states, or else the paper's.
     """
 
-    grouped_heads = True
-
     def __init__(
-        self, event_dispatcher: str | EventDispatcher = "", *, aft_legacy: bool = False
+        self, event_dispatcher: str | EventDispatcher = "", *, aft_legacy: bool | None = None
     ) -> None:
-        super().__init__(event_dispatcher)
-        self.aft_legacy = aft_legacy
-
-    def _upgrade(self) -> None:
-        vars(self).setdefault("aft_legacy", True)  # Idiap's library pickled it.
+        super().__init__(event_dispatcher, aft_legacy)
 
     def forward(  # type: ignore[override]
         self,
@@ -104,6 +141,8 @@ class AFTSimpleAttention(InnerAttention, name="aft-simple"):
         """Queries (N, L, H, D), and keys and values (N, S, H, D), give (N, L, H, D)."""
         queries, keys, values = self._inputs(queries, keys, values, query_lengths)
         causal = is_triangular(attn_mask)
+        if causal and self.formula_is_unknown and self.aft_legacy is None:
+            raise ValueError(_UNKNOWN_FORMULA)
         if not causal:
             require(
                 allows_everything(attn_mask, self),
@@ -121,5 +160,5 @@ class AFTSimpleAttention(InnerAttention, name="aft-simple"):
             causal=causal,
             key_mask=key_mask,
             bias=bias,
-            legacy=self.aft_legacy,
+            legacy=bool(self.aft_legacy),
         )

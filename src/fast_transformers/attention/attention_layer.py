@@ -4,13 +4,9 @@ import torch
 from torch import Tensor
 
 from .._layers.dense import project
-from .._layers.masks import (
-    MaskLike,
-    mask_or_all,
-    mask_or_unspecified,
-    padding_and_bias,
-    resolve_masks,
-)
+from .._layers.lengths import padding_and_bias
+from .._layers.mask_objects import MaskLike, mask_or_all, mask_or_unspecified
+from .._layers.masks import resolve_masks
 from .._layers.projections import Projections, check_can_be_causal, gate_inputs
 from ..events import QKVEvent
 from ..functional.checks import checked_cu_seqlens, same_batch
@@ -67,6 +63,11 @@ class AttentionLayer(Projections):
         """
         self._check_sequences(queries=queries, keys=keys, values=values)
         attn_mask = mask_or_unspecified(attn_mask, "attn_mask", queries, keys)
+        # In self attention it is enough to give the padding of the keys.
+        padding = key_lengths if query_lengths is None and queries is keys else query_lengths
+        queries, keys, values = self._tamed(
+            (queries, padding), (keys, key_lengths), (values, key_lengths)
+        )
         query_lengths = mask_or_all(query_lengths, "query_lengths", queries.shape[0], queries)
         key_lengths = mask_or_all(key_lengths, "key_lengths", keys.shape[0], keys)
 
@@ -102,7 +103,6 @@ class AttentionLayer(Projections):
         real_keys = padding_and_bias(key_lengths, k, "key_lengths")[0]
         real_queries = padding_and_bias(query_lengths, q, "query_lengths")[0]
         key_positions = token_positions(k, real_keys, packing)
-        # In self attention it is enough to give the padding of the keys.
         if real_queries is None and q.shape[1] == k.shape[1]:
             return self._rotate(key_positions, q, k)
         query_positions = token_positions(q, real_queries, packing)

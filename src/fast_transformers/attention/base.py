@@ -4,10 +4,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._layers.masks import Biases, MaskLike, Masks, resolve_masks, with_tame_padding
+from .._layers.dense import dropout_rate
+from .._layers.lengths import with_tame_padding
+from .._layers.mask_objects import MaskLike
+from .._layers.masks import Biases, Masks, resolve_masks
 from .._support.configured import Configured
 from .._support.options import whole_number
-from .._support.shortcuts import dropout_rate
 from ..attention_registry import AttentionRegistry
 from ..attention_registry.derive import register_class
 from ..events import EventDispatcher
@@ -74,7 +76,7 @@ class InnerAttention(Configured):
         """
         queries, keys, values = self._inputs(queries, keys, values, query_lengths)
         masks = self._masks(queries, keys, attn_mask, key_lengths)
-        context = Context(masks, self._gate_inputs(inputs, keys), cu_seqlens, query_lengths)
+        context = Context(masks, self._gate_inputs(inputs, keys), cu_seqlens)
         return self.attend(queries, keys, values, context)
 
     @classmethod
@@ -163,13 +165,11 @@ class SoftmaxAttention(InnerAttention):
         self.softmax_temp = softmax_temp
         self.dropout = nn.Dropout(attention_dropout)
 
-    @property
-    def _scale(self) -> float | None:
-        """The functional layer's `scale`: None, meaning 1/√E, if softmax_temp is None or 0."""
-        return self.softmax_temp or None
+    def _saved_options(self) -> dict[str, Any]:
+        return {"attention_dropout": getattr(self.dropout, "p", 0.0)}
 
     def _temperature(self, queries: Tensor) -> Tensor | float | None:
-        """`_scale` for `fold_scale`, which lets a tensor keep its gradient."""
+        """The scale for `fold_scale`: None, meaning 1/√E, if softmax_temp is None or 0."""
         temperature: Tensor | float | None = self.softmax_temp
         if not isinstance(temperature, Tensor):
             return temperature or None

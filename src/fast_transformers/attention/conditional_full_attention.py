@@ -4,13 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._layers.masks import (
-    MaskLike,
-    is_unspecified,
-    mask_or_all,
-    mask_or_unspecified,
-    resolve_masks,
-)
+from .._layers.mask_objects import MaskLike, is_unspecified, mask_or_all, mask_or_unspecified
+from .._layers.masks import resolve_masks
 from .._layers.projections import gate_inputs
 from .._support.options import whole_number
 from ..events import EventDispatcher

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
-from .._layers.masks import MaskLike, Masks
+from .._layers.masks import Masks
 from .._support.autocast import without_autocast
 from ..feature_maps.base import FeatureMap, is_plain_elu
 from ..functional.checks import accumulation_dtype, autocast_inputs, fold_scale
@@ -33,10 +33,8 @@ class Context:
         masks: Masks,
         inputs: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
-        query_lengths: MaskLike = None,
     ) -> None:
         self._masks, self._inputs, self._cu_seqlens = masks, inputs, cu_seqlens
-        self._query_lengths = query_lengths
 
     @property
     def inputs(self) -> Tensor:
@@ -73,8 +71,7 @@ class Context:
             return self._linear(q, k, v, feature_map=feature_map, **options)
         if self._masks.mask is None and is_plain_elu(feature_map):
             return self._linear(q, k, v, **options)
-        self._draw(feature_map, q.device)
-        q, k = features(feature_map, q, k, self._masks)
+        q, k = features(self._drawn(feature_map, q), q, k, self._masks)
         (v,) = autocast_inputs(v)
         if q.dtype == k.dtype == v.dtype:
             return self._linear(q, k, v, feature_map=None, **options)
@@ -156,8 +153,10 @@ class Context:
         y: Tensor = short_convolution(x, weight, bias, **self._tokens(), **options)
         return y
 
-    def _draw(self, feature_map: FeatureMap, device: torch.device) -> None:
-        feature_map.new_feature_map(device)
+    def _drawn(self, feature_map: FeatureMap, q: Tensor) -> FeatureMap:
+        """The map with the random features of this call."""
+        feature_map.new_feature_map(q.device)
+        return feature_map
 
     def _tokens(self) -> dict[str, Any]:
         return {"key_mask": self._masks.key_mask, "cu_seqlens": self._cu_seqlens}

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._layers.masks import MaskLike
+from .._layers.dense import is_plain_dropout
+from .._layers.mask_objects import MaskLike
 from .._support.options import whole_number
-from .._support.shortcuts import is_plain_dropout
 from ..events import AttentionEvent, EventDispatcher
 from ..functional.checks import accumulation_dtype, fold_scale
 from ..functional.softmax import softmax_weights

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._layers.masks import Biases, MaskLike, Masks
-from .._support.mask_values import require
+from .._layers.mask_objects import MaskLike
+from .._layers.masks import Biases, Masks
 from .._support.options import whole_number
+from .._support.values import require
 from ..events import EventDispatcher
 from ..feature_maps.base import FeatureMap, elu_feature_map, is_plain_elu
 from ..functional.weights import linear_weights

@@ -1,7 +1,8 @@
 """The arguments of each operator: the contract between `functional` and every back end.
 
 Shapes and dtypes are checked before a call is made. What depends on the values of a tensor is
-checked by `validate`, inside the operator, where a compiler does not look.
+checked by its `validate`, inside the operator, where a compiler does not look. A call with
+`unread` flags the inputs that the needed gradients do not read. Those and its results are not kept.
 
 N batch, L queries, S keys, H query heads, G key heads (G divides H), E key width, D value width.
 Inputs have any strides; results are contiguous. "Wide" is float32, or float64 for float64 input.
@@ -11,7 +12,8 @@ every query, and in a backward pass also a query whose results have gradients of
 """
 
 import math
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -243,9 +245,6 @@ class TopKeys(NamedTuple):
             self_bias=0.0,
         )
 
-    def validate(self) -> None:
-        """Any values will do."""
-
     def empty_results(self) -> tuple[Tensor, ...]:
         batch, length, heads, _ = self.q.shape
         return (self.q.new_empty(batch, heads, length, self.top, dtype=torch.int64),)
@@ -256,9 +255,6 @@ class HashBits(NamedTuple):
 
     x: Tensor  # (N,L,H,E)
     planes: Tensor  # wide (bits, E+1), with at most 64 bits
-
-    def validate(self) -> None:
-        """Any values will do."""
 
     def empty_results(self) -> tuple[Tensor, ...]:
         return (self.x.new_empty(self.x.shape[:3], dtype=torch.int64),)
@@ -275,9 +271,6 @@ class KMeans(NamedTuple):
     centroids: Tensor  # int64 (N,H,C), C ≥ 1
     restarts: Tensor  # int64 (updates, C): what an empty cluster becomes
     bits: int  # an update sets this many low bits
-
-    def validate(self) -> None:
-        """Any values will do."""
 
     def empty_results(self) -> tuple[Tensor, ...]:
         shapes = self.hashes.shape, self.centroids.shape, self.centroids.shape
@@ -307,3 +300,67 @@ class Convolution(NamedTuple):
         x, reach = self.x, self.weight.shape[1] - 1
         states = x.shape[0] if self.return_state else 0
         return x.new_empty(x.shape), x.new_empty(states, reach, x.shape[2])
+
+
+def _empty_activated(x: Tensor, width: int, activation: str) -> tuple[Tensor, ...]:
+    return (x.new_empty((*x.shape[:-1], width // 2 if activation == "swiglu" else width)),)
+
+
+class Linear(NamedTuple):
+    """Result: activation(x Wᵀ + bias). All three tensors have one dtype."""
+
+    x: Tensor  # (..., width)
+    weight: Tensor  # (outputs, width)
+    bias: Tensor | None  # (outputs,)
+    activation: str = "none"  # As in Activate; any other than "none" is for inference.
+
+    def unread(self, needed: Sequence[bool]) -> tuple[bool, ...]:
+        return not needed[1], not needed[0], True
+
+    def gradients(
+        self, linear: Callable[..., Any], given: Sequence[Tensor], needed: Sequence[bool]
+    ) -> list[Tensor]:
+        """The backward pass of any back end: two more calls of its `linear`."""
+        gradient, x = given[0], self.x.reshape(-1, self.x.shape[-1])
+        rows = gradient.reshape(-1, gradient.shape[-1])
+        products = Linear(gradient, self.weight.t(), None), Linear(rows.t(), x.t(), None)
+        found = [linear(call)[0] for call in compress(products, needed)]
+        return [*found, rows.sum(0)] if needed[2] else found
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        return _empty_activated(self.x, self.weight.shape[0], self.activation)
+
+
+class Activate(NamedTuple):
+    """Result: addend + dropout(activation(x)), rounded once."""
+
+    x: Tensor  # (..., width)
+    addend: Tensor | None  # Like the result, whose gradient is also its own.
+    seed: Tensor | None  # int32 scalar, given if dropout > 0
+    activation: (
+        str  # "none", "relu", "gelu", "silu", "sigmoid", or "swiglu", which halves the width
+    )
+    dropout: float  # below 1
+
+    def unread(self, needed: Sequence[bool]) -> tuple[bool, ...]:
+        return self.activation == "none", True
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        return _empty_activated(self.x, self.x.shape[-1], self.activation)
+
+
+class Norm(NamedTuple):
+    """Result: LayerNorm if `centred`, else RMSNorm, of x + update."""
+
+    x: Tensor  # (..., width)
+    weight: Tensor | None  # (width,), in float32 or the dtype of x
+    bias: Tensor | None  # likewise
+    update: Tensor | None  # like x; for inference
+    eps: float
+    centred: bool
+
+    def unread(self, needed: Sequence[bool]) -> tuple[bool, ...]:
+        return False, False, True
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        return (self.x.new_empty(self.x.shape),)

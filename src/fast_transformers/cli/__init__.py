@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ._arguments import parse
-from ._terminal import Failure, one_line
+from ._terminal import Failure, harmless
 
 __all__ = ["main"]
 
@@ -46,7 +46,7 @@ def _run(argv: Sequence[str] | None) -> None:
 
 
 def _complain(error: Exception) -> None:
-    print(f"fast-transformers: {one_line(str(error))}", file=sys.stderr)
+    print(f"fast-transformers: {harmless(str(error))}", file=sys.stderr)
 
 
 def _discard_output() -> None:

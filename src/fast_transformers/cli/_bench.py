@@ -13,14 +13,14 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from .. import backends
-from .._layers.masks import MaskError
 from .._support.options import nearest_match
+from .._support.values import MaskError
 from ..attention_registry import AttentionRegistry
 from ._arguments import BIDIRECTIONAL_TYPES, CAUSAL_TYPES
 from ._machine import backend_on, find_device
 from ._plot import check_destination, save_plot
 from ._sweep import Result, sweep
-from ._terminal import BadArgument, one_line, progress_bar
+from ._terminal import BadArgument, harmless, progress_bar
 from ._workload import SDPA, Workload
 
 
@@ -122,7 +122,7 @@ def table(results: list[Result]) -> Table:
 
 def _figures(result: Result, reference: float | None) -> list[str]:
     if result.seconds is None:
-        return [one_line(f"skipped: {result.skipped}")]
+        return [harmless(f"skipped: {result.skipped}")]
     return [
         f"{1000 * result.seconds:,.3f}"
         if result.seconds < 1e-3

@@ -14,8 +14,7 @@ from ..builders import TransformerEncoderBuilder
 from ..models import LanguageModel
 from ._arguments import DEMO_STEPS
 from ._machine import backend_on, find_device
-from ._memory import within_memory
-from ._terminal import Failure, one_line, printable, progress_bar
+from ._terminal import Failure, harmless, progress_bar
 from ._text import python_manual, read_text
 from ._tokenizer import BYTES
 
@@ -41,7 +40,7 @@ def run(
     model = byte_model(attention).to(where)
     parameters = sum(p.numel() for p in model.parameters())
     print(f"backend: {backend}")
-    print(f"text: {one_line(name)}, read as {encoding}")
+    print(f"text: {harmless(name)}, read as {encoding}")
     print(f"bytes: {len(training):,} to train on, {len(held_out):,} held out")
     print(
         f"model: gated-deltanet, then {attention} attention, context {length:,}, "
@@ -51,16 +50,17 @@ def run(
     # Once asked for, the kernels cannot fall back unseen, so the first line is true.
     chosen = use_backend("native") if backend.startswith("native") else nullcontext()
     try:
-        with chosen, within_memory(where):
+        with chosen:
             trained = train(model, training, length, steps)
             print(f"training: {steps:,} steps")
             bits = bits_per_byte(model.eval(), held_out, length)
             baseline = unigram_bits_per_byte(training, held_out)
             print(f"held-out bits per byte: {bits:.3f} (unigram baseline: {baseline:.3f})")
             sample, generated = continuation(model, held_out[-length:])
-    except MemoryError as error:
-        raise Failure(f"out of memory: try a --length below {length}") from error
-    print(f"sample, one token at a time:\n\n{printable(sample)}\n")
+    except (MemoryError, RuntimeError) as error:
+        raise Failure(f"{error}; if memory ran out, try a --length below {length}") from error
+    shown = harmless(sample.decode(errors="backslashreplace"), kept="\n\t")
+    print(f"sample, one token at a time:\n\n{shown}\n")
     print(
         f"trained at {trained:,.0f} tokens per second, "
         f"generated at {generated:,.0f} tokens per second"

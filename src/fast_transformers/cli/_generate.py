@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -43,19 +43,24 @@ def run(
     except (ImportError, OSError, ValueError) as error:
         raise Failure(" ".join(str(error).split())) from error
     try:
-        times = _write((token for (token,) in steps), tokenizer.decoder(tokens), stops)
+        times = _write((token for (token,) in steps), tokenizer, stops)
     except FloatingPointError as error:
         raise Failure(str(error)) from error
     print(_report(len(tokens), times), file=sys.stderr)
 
 
-def _write(tokens: Iterable[Any], decode: Callable[[int], str], stops: set[int]) -> list[float]:
+def _write(tokens: Iterable[Any], tokenizer: Any, stops: set[int]) -> list[float]:
     """Prints the text. Gives the time of the start, and that of each token."""
     times = [time.perf_counter()]
-    for token in tokens:
-        times.append(time.perf_counter())
-        if token not in stops:
-            print(harmless(decode(token)), end="", flush=True)
+
+    def timed() -> Iterator[int]:
+        for token in tokens:
+            times.append(time.perf_counter())
+            if token not in stops:
+                yield token
+
+    for piece in tokenizer.pieces(timed()):
+        print(harmless(piece, kept="\n\t") if sys.stdout.isatty() else piece, end="", flush=True)
     print()
     return times
 

@@ -44,15 +44,15 @@ def peak_bytes(work: Work, device: torch.device = CPU) -> int | None:
     if device.type != "cpu" or not _reset_resident_peak():
         work()
         return None
-    before = linux_sizes("self/status")
+    before = _linux_sizes("self/status")
     result = work()  # Linux counts exactly what is still held, but only roughly what is freed.
-    after = linux_sizes("self/status")
+    after = _linux_sizes("self/status")
     del result
     code_paged_in = after["RssFile"] - before["RssFile"]
     return max(after["VmHWM"] - before["VmRSS"] - code_paged_in, 0)
 
 
-def linux_sizes(name: str) -> dict[str, int]:
+def _linux_sizes(name: str) -> dict[str, int]:
     """The sizes that the file /proc/`name` lists, in bytes."""
     listed = re.findall(rb"(\w+):\s+(\d+) kB", Path("/proc", name).read_bytes())
     return {key.decode(): int(size) * 1024 for key, size in listed}

@@ -20,7 +20,6 @@ import torch
 
 from ..backends import use_backend
 from ._measure import peak_bytes, seconds
-from ._memory import within_memory
 from ._workload import Workload
 
 
@@ -83,14 +82,11 @@ def _work(workload: Workload, attention: str, lengths: Sequence[int], sender: Co
             replace(workload, batch=1, heads=2, width=16).prepare(attention, 256)()
             sender.send(None)
             for length in lengths:
-                with within_memory(device):
-                    work = workload.prepare(attention, length)
-                    peak = peak_bytes(work, device)
-                    sender.send(Result(attention, length, seconds(work, device), peak))
-                    del work
-    except MemoryError:
-        sender.send("out of memory")
-    except (RuntimeError, ValueError) as error:  # Such as a back end that refuses the dtype.
+                work = workload.prepare(attention, length)
+                peak = peak_bytes(work, device)
+                sender.send(Result(attention, length, seconds(work, device), peak))
+                del work
+    except (MemoryError, RuntimeError, ValueError) as error:  # Such as a refused size or dtype.
         sender.send(str(error))
 
 

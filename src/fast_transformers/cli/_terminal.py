@@ -1,9 +1,9 @@
 """What reaches the terminal: failures, progress, and text that came from elsewhere."""
 
-import re
-
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+_CONTROL_CODES = *range(0x20), *range(0x7F, 0xA0)
 
 
 class Failure(Exception):
@@ -16,20 +16,9 @@ class BadArgument(Failure):
     status = 2
 
 
-def one_line(text: str) -> str:
-    """`text` with each control character spelt out, as in `\\x1b`."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def printable(data: bytes) -> str:
-    """Any bytes as lines of text that cannot command a terminal."""
-    lines = data.decode(errors="backslashreplace").expandtabs().split("\n")
-    return "\n".join(map(one_line, lines))
-
-
-def harmless(text: str) -> str:
-    """Prose as it is, but for control codes other than tabs and line ends, which are spelt out."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: one_line(code[0]), text)
+def harmless(text: str, kept: str = "") -> str:
+    """`text` with its control codes spelt out, as in `\\x1b`: it cannot command a terminal."""
+    return text.translate({c: ascii(chr(c))[1:-1] for c in _CONTROL_CODES if chr(c) not in kept})
 
 
 def progress_bar() -> Progress:

@@ -37,8 +37,6 @@ def read_text(path: Path) -> tuple[bytes, str]:
         raise Failure(f"{path} is binary or damaged: {where}") from error
     if text is None or "\0" in text:
         raise Failure(f"{path} holds binary data or control codes, but must be plain text")
-    if text.encode() == data:
-        encoding = "utf-8"  # Plain ASCII fits many encodings, and the others would puzzle.
     lines = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").splitlines()
     text = "\n".join(map(str.rstrip, lines)).strip()
     if not text:

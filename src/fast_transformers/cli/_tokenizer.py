@@ -1,7 +1,9 @@
 """Between the user's text and a model's tokens."""
 
 import codecs
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from functools import partial
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from ._terminal import BadArgument, Failure
 
 BYTES = 256
 _FILES = "tokenizer.json", "tokenizer_config.json"
+_LONGEST_TIDYING = 4  # Characters, as in " n't".
 _NO_CHAT = "--system needs a model with a chat template, and no --raw"
 
 
@@ -22,10 +25,9 @@ class ByteTokenizer:
             raise BadArgument(_NO_CHAT)
         return list(prompt.encode())
 
-    def decoder(self, prompt: list[int]) -> Callable[[int], str]:
-        """Gives the text that each new token completes."""
-        stream = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        return lambda token: stream.decode(bytes([token]))
+    def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
+        """The text of these tokens, each part as soon as no later token can change it."""
+        return codecs.iterdecode((bytes([token]) for token in tokens), "utf-8", "backslashreplace")
 
 
 class PublishedTokenizer:
@@ -60,12 +62,20 @@ class PublishedTokenizer:
         except TemplateError as error:
             raise Failure(f"the chat template failed, which --raw avoids: {error}") from error
 
-    def decoder(self, prompt: list[int]) -> Callable[[int], str]:
-        from tokenizers.decoders import DecodeStream
-
-        # It holds a character back until its last token, and needs the prompt to place spaces.
-        stream = DecodeStream(prompt, skip_special_tokens=True)
-        return lambda token: stream.step(self._tokenizer.backend_tokenizer, token) or ""
+    def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
+        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
+        # A later byte may complete a character or spoil a whole run, and tidying drops spaces.
+        spoiler = [x for x in [self._tokenizer.get_vocab().get("<0xFF>")] if x is not None]
+        unsettled = _LONGEST_TIDYING if self._tokenizer.clean_up_tokenization_spaces else 0
+        seen: list[int] = []
+        done = 0
+        for token in tokens:
+            seen.append(token)
+            text = commonprefix([decode(seen), decode(seen + spoiler)]).rstrip("\ufffd")  # noqa: RUF071
+            if piece := text[done : max(len(text) - unsettled, 0)]:
+                done += len(piece)
+                yield piece
+        yield decode(seen)[done:]
 
 
 def find_tokenizer(model: str, vocab_size: int) -> ByteTokenizer | PublishedTokenizer:

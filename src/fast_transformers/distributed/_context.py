@@ -34,11 +34,11 @@ class Sharded(Context):
     def _delta(self, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, **options: Any) -> Tensor:
         return delta_attention(q, k, v, beta, **self._tokens(), **options)
 
-    def _draw(self, feature_map: FeatureMap, device: torch.device) -> None:
+    def _drawn(self, feature_map: FeatureMap, q: Tensor) -> FeatureMap:
         """States add up only if all ranks use the same random features, whatever their seeds."""
-        super()._draw(feature_map, device)
-        for buffer in feature_map.buffers():
+        for buffer in super()._drawn(feature_map, q).buffers():
             dist.broadcast(buffer, group=self._shards.group, group_src=0)
+        return feature_map
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Any:
         """Each rank hears the last few real tokens of every earlier one, which may hold fewer."""

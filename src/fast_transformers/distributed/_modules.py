@@ -7,7 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._layers.masks import MaskError, MaskLike, is_triangular, padding_and_bias, resolve_masks
+from .._layers.lengths import padding_and_bias
+from .._layers.mask_objects import MaskLike
+from .._layers.masks import is_triangular, resolve_masks
+from .._support.options import check_is_module
+from .._support.values import MaskError
 from ..attention import AttentionLayer, InnerAttention
 from ..functional.rotary import rotate
 from ..masking import TriangularCausalMask
@@ -27,8 +31,7 @@ def sequence_parallel(model: _Model, group: Group = None) -> _Model:
     Returns:
         `model`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.")
+    check_is_module(model)
     layers = [layer for layer in model.modules() if isinstance(layer, AttentionLayer)]
     if not layers:
         raise ValueError(

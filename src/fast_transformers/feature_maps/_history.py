@@ -24,10 +24,6 @@ ADVICE = (
 Source: TypeAlias = Tensor | tuple[str, int] | None
 
 
-def same(a: Source, b: Source) -> bool:
-    return a is b or (isinstance(a, tuple) and isinstance(b, tuple) and a == b)
-
-
 @dataclass(slots=True)
 class _Call:
     ticket: object
@@ -41,11 +37,9 @@ class History:
 
     def __init__(self) -> None:
         self._calls: deque[_Call] = deque(maxlen=LIMIT)
-        #: The source of the present omega, and the first node that was made with it.
-        self.source: Source = None
+        #: The first node that was made after the latest call.
         self.since = 0
-        #: While a recomputation has put an earlier omega in place: its node, and the present one.
-        self.borrower: int | None = None
+        #: The present omega, while a recomputation has put an earlier one in its place.
         self.present: Tensor | None = None
         #: torch's random state before the one draw of deterministic eval.
         self.before_first_draw: Tensor | None = None
@@ -54,10 +48,9 @@ class History:
         return History, ()
 
     def record(self, ticket: object, source: Source) -> None:
-        if source is None or not (isinstance(source, Tensor) or same(source, self.source)):
-            self.source, self.since = source, next_node()
+        self.since = next_node()
         if in_checkpoint():
-            self._calls.append(_Call(ticket, source, next_node()))
+            self._calls.append(_Call(ticket, source, self.since))
 
     def recall(self, ticket: object, node: int) -> Source:
         """The source of the call that is being repeated for `node`, or a RuntimeError."""
@@ -80,7 +73,10 @@ def _awaits(call: _Call, node: int) -> bool:
 
 
 def _agree(calls: list[_Call]) -> bool:
-    return bool(calls) and all(same(call.source, calls[0].source) for call in calls)
+    sources = {
+        id(call.source) if isinstance(call.source, Tensor) else call.source for call in calls
+    }
+    return len(sources) == 1
 
 
 @torch.library.custom_op("fast_transformers::not_recomputed", mutates_args=())

@@ -1,9 +1,10 @@
 """What all random feature maps share: the matrix omega, and when it is drawn."""
 
 import random
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .._support.autocast import without_autocast
@@ -13,6 +14,8 @@ from .._support.torch_internals.modes import without_dispatch_modes
 from .._support.torch_internals.tracing import is_eager, is_exporting
 from ._history import History, Source, not_recomputed
 from .base import FeatureMap
+
+_NO_GRAPH = "Random features with a seed, or in a distributed run, have a generator of their own."
 
 
 def orthogonal_matrix(
@@ -33,6 +36,9 @@ class RandomFeatureMap(FeatureMap):
     """A function of u = √softmax_temp · x·omega, with omega (E, n_dims // 2) drawn at random."""
 
     omega: Tensor
+    _saved_as: ClassVar = {
+        name: name.lstrip("_") for name in ("_drawn", "_calls", "_seeded_calls", "_loaded")
+    }
 
     def __init__(
         self,
@@ -62,14 +68,21 @@ class RandomFeatureMap(FeatureMap):
         self._loaded: Tensor | None = None  # Stands in for a seed's first draw.
         self._history = History()
 
+    @property
+    def _seed(self) -> int | None:
+        """Ranks seed torch differently, for the sake of dropout, but must agree on the features."""
+        if self.seed is None and dist.is_available() and dist.is_initialized():
+            return 0 if dist.get_world_size() > 1 and not is_exporting() else None
+        return self.seed
+
     def new_feature_map(self, device: torch.device | str) -> None:
         """Replace omega on calls 0, redraw, 2·redraw, ..., unless in deterministic eval."""
         if self.deterministic_eval and not self.training:
-            self._draw_once(device)
+            self._draw_once()
         elif is_eager():
             self._advance_or_repeat(device)
-        elif self.seed is not None and torch.compiler.is_dynamo_compiling():
-            torch.compiler.disable(self._advance_or_repeat)(device)  # No graph holds a generator.
+        elif self._seed is not None and torch.compiler.is_dynamo_compiling():
+            torch.compiler.disable(self._advance_or_repeat, reason=_NO_GRAPH)(device)
         else:
             self.omega = self._omega_from(self._advance(), device)
             if self.redraw > 1 and torch.compiler.is_dynamo_compiling() and not is_exporting():
@@ -78,7 +91,7 @@ class RandomFeatureMap(FeatureMap):
     def _advance(self) -> Source:
         """Count a call, and say where its omega comes from."""
         self._drawn = True
-        if self.seed is None:
+        if self._seed is None:
             self._calls = (self._calls + 1) % self.redraw
             return None if self._calls == 1 % self.redraw else self.omega
         mode = "train" if self.training else "eval"
@@ -98,16 +111,15 @@ class RandomFeatureMap(FeatureMap):
         if node is None:
             self._restore()
         # Where every call draws from torch's generator, omega itself serves as the ticket.
-        fresh = self._draw(device) if self.seed is None and self.redraw == 1 else None
+        fresh = self._draw(device) if self._seed is None and self.redraw == 1 else None
         ticket = _ticket(fresh)
         if node is None:
             source = self._advance()
             history.record(ticket, source)
         else:
             source = history.recall(ticket, node)
-            if history.borrower is None:
+            if history.present is None:
                 history.present = self.omega
-            history.borrower = node
             after_backward(self._restore)
         self.omega = self._omega_from(source, device) if fresh is None else fresh
 
@@ -115,32 +127,32 @@ class RandomFeatureMap(FeatureMap):
         """Put back the omega that a recomputation set aside."""
         history = self._history
         if history.present is not None:
-            self.omega, history.present, history.borrower = history.present, None, None
+            self.omega, history.present = history.present, None
 
-    def _check_recomputed_use(self) -> None:
-        """Later recurrent steps and deterministic eval take no ticket: they use omega as it is."""
-        node = recomputing_node()
-        if node is None or node != self._history.borrower:
-            self._restore()
-            if node is not None and node < self._history.since:
-                raise RuntimeError(
-                    "A forward is being recomputed, but its random features have been redrawn "
-                    "since. Run its backward before the feature map starts another sequence."
-                )
-
-    def _draw_once(self, device: torch.device | str) -> None:
+    def _draw_once(self) -> None:
+        """Deterministic eval takes no ticket: it uses omega as it is."""
         if not is_eager():
             if not self._drawn:
                 self._fill(self._draw("cpu"))
-        elif not self._drawn:
-            self._history.before_first_draw = torch.get_rng_state()
-            # Selective checkpointing must not see operators that no recomputation will run.
-            with without_dispatch_modes():
+            return
+        self._restore()
+        node, history = recomputing_node(), self._history
+        if node is not None and node < history.since:
+            raise RuntimeError(
+                "A forward in eval mode is being recomputed, but its random features have been "
+                "redrawn since. Run its backward before the next forward in training mode."
+            )
+        # Selective checkpointing must not see operators that no recomputation will run.
+        with without_dispatch_modes():
+            if not self._drawn:
+                history.before_first_draw = torch.get_rng_state()
                 self._fill(self._draw("cpu"))
-        elif recomputing_node() is not None and self._history.before_first_draw is not None:
-            with without_dispatch_modes():
-                if torch.equal(torch.get_rng_state(), self._history.before_first_draw):
-                    self._draw("cpu")  # Whatever draws next must find the state that it did then.
+            elif (
+                node is not None
+                and (before := history.before_first_draw) is not None
+                and torch.equal(torch.get_rng_state(), before)
+            ):
+                self._draw("cpu")  # Whatever draws next must find the state that it did then.
 
     def _fill(self, fresh: Tensor) -> None:
         # In place, and only over zeros: a mirrored model shares the tensor.
@@ -150,8 +162,8 @@ class RandomFeatureMap(FeatureMap):
     def _draw(self, device: torch.device | str, occasion: tuple[str, int] | None = None) -> Tensor:
         """A new omega. With a seed it depends on the seed and the occasion, and nothing else."""
         generator, source = None, device
-        if self.seed is not None:
-            mixed = random.Random(f"{self.seed} {occasion}").getrandbits(63)
+        if self._seed is not None:
+            mixed = random.Random(f"{self._seed} {occasion}").getrandbits(63)
             generator, source = torch.Generator().manual_seed(mixed), "cpu"
         rows, columns = self.omega.shape
         # A tensor made in inference mode could not be loaded into, or broadcast into, later.
@@ -171,8 +183,6 @@ class RandomFeatureMap(FeatureMap):
                 f"The input is {x.shape[-1]} wide, but the feature map was built with "
                 f"query_dimensions={self.omega.shape[0]}. Give it the width of one head."
             )
-        if is_eager():
-            self._check_recomputed_use()
         dtype = torch.promote_types(x.dtype, torch.float32)
         with without_autocast(x):
             u: Tensor = x.to(dtype) @ (self.omega.to(dtype) * self.softmax_temp**0.5)
@@ -196,7 +206,7 @@ class RandomFeatureMap(FeatureMap):
             self._drawn = bool(self.omega.any())
             self._calls = int(self._drawn) % self.redraw
             self._seeded_calls = dict.fromkeys(self._seeded_calls, int(self._drawn))
-            self._loaded = self.omega if self._drawn and self.seed is not None else None
+            self._loaded = self.omega if self._drawn and self.redraw > 1 else None
 
 
 def _ticket(omega: Tensor | None) -> object:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._support.configured import Configured
-from .._support.shortcuts import is_stock
+from .._support.plain import is_plain
 
 
 class FeatureMap(Configured):
@@ -80,8 +80,7 @@ elu_feature_map = ActivationFunctionFeatureMap.factory(_elu_plus_one)
 
 def is_plain_elu(module: object) -> bool:
     """Whether a fused elu(x) + 1 can stand in for `module` without anybody noticing."""
-    methods = "new_feature_map", "forward_queries", "forward_keys"
     return (
-        is_stock(module, ActivationFunctionFeatureMap, *methods)
+        is_plain(module, ActivationFunctionFeatureMap)
         and module.activation_function is _elu_plus_one
     )

@@ -33,9 +33,9 @@ class RandomFourierFeatures(RandomFeatureMap):
         redraw: Draw a new omega every so many calls of `new_feature_map`, in eval mode too.
         deterministic_eval: Keep omega in eval mode.
         seed: Make omega a function of this seed and the number of calls so far, instead of
-            drawing from torch's generator. Processes of a distributed run then agree on it without
-            communicating. Training and eval calls are counted apart, so one process may validate
-            alone.
+            drawing from torch's generator. In a distributed run it is 0 by default, so that the
+            processes agree without communicating. Training and eval calls are counted apart, so
+            one process may validate alone.
 
     A recomputation by activation checkpointing gets the omega of the call that it repeats. To be
     known again, a call with a seed or with redraw above 1 takes one number from torch's generator.

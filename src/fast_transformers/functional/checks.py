@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._support.boundaries import private_copy
 from .._support.options import flag
+from .._support.values import broadcasts
 from ..backends.calls import accumulation_dtype as accumulation_dtype
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -115,12 +116,11 @@ def checked_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
             "A 3-D mask is ambiguous: use mask[:, None] per sample, or mask[None] per head."
         )
     full = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
-    for size, wanted in zip(mask.shape, full[-mask.dim() :], strict=True):
-        if size != wanted and size != 1:
-            raise ValueError(
-                f"mask is {tuple(mask.shape)}, which does not broadcast to (N, H, L, S) = {full}. "
-                "For padding, pass it as key_mask."
-            )
+    if not broadcasts(mask.shape, full):
+        raise ValueError(
+            f"mask is {tuple(mask.shape)}, which does not broadcast to (N, H, L, S) = {full}. "
+            "For padding, pass it as key_mask."
+        )
     mask = mask[None, None] if mask.dim() == 2 else mask
     return mask if mask.dtype == torch.bool else mask.to(accumulation_dtype(q.dtype))
 

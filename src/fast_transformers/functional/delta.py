@@ -1,13 +1,13 @@
 """The delta rule: a state of fixed size, in which a token can overwrite an earlier one."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 from torch import Tensor
 
 from .. import _operators
+from .._replay.functions import replayable
 from ..backends import calls
 from . import checks
-from .plans import planned
 
 
 @overload
@@ -17,30 +17,14 @@ def delta_attention(
     v: Tensor,
     beta: Tensor,
     *,
-    log_decay: Tensor | None = ...,
-    scale: float | None = ...,
-    normalize_qk: bool = ...,
-    key_mask: Tensor | None = ...,
-    cu_seqlens: Tensor | None = ...,
-    state: Tensor | None = ...,
     return_state: Literal[False] = ...,
+    **options: Any,
 ) -> Tensor: ...
 @overload
 def delta_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    beta: Tensor,
-    *,
-    log_decay: Tensor | None = ...,
-    scale: float | None = ...,
-    normalize_qk: bool = ...,
-    key_mask: Tensor | None = ...,
-    cu_seqlens: Tensor | None = ...,
-    state: Tensor | None = ...,
-    return_state: Literal[True],
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, *, return_state: Literal[True], **options: Any
 ) -> tuple[Tensor, Tensor]: ...
-@planned(unless=("log_decay", "cu_seqlens"))
+@replayable  # type: ignore[misc]
 def delta_attention(
     q: Tensor,
     k: Tensor,

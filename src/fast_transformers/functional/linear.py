@@ -1,15 +1,15 @@
 """Linear attention: attention through a state of fixed size."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import _operators
+from .._replay.functions import replayable
 from ..backends import calls
 from . import checks
-from .plans import planned
 
 LinearState = tuple[Tensor, Tensor]
 
@@ -27,37 +27,13 @@ def _aligned(
 
 @overload
 def linear_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = ...,
-    feature_map: str | None = ...,
-    normalize: bool = ...,
-    eps: float = ...,
-    log_decay: Tensor | None = ...,
-    key_mask: Tensor | None = ...,
-    cu_seqlens: Tensor | None = ...,
-    state: LinearState | list[Tensor] | None = ...,
-    return_state: Literal[False] = ...,
+    q: Tensor, k: Tensor, v: Tensor, *, return_state: Literal[False] = ..., **options: Any
 ) -> Tensor: ...
 @overload
 def linear_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = ...,
-    feature_map: str | None = ...,
-    normalize: bool = ...,
-    eps: float = ...,
-    log_decay: Tensor | None = ...,
-    key_mask: Tensor | None = ...,
-    cu_seqlens: Tensor | None = ...,
-    state: LinearState | list[Tensor] | None = ...,
-    return_state: Literal[True],
+    q: Tensor, k: Tensor, v: Tensor, *, return_state: Literal[True], **options: Any
 ) -> tuple[Tensor, LinearState]: ...
-@planned(unless=("log_decay", "cu_seqlens"), optional=("denominators",))
+@replayable  # type: ignore[misc]
 def linear_attention(
     q: Tensor,
     k: Tensor,

@@ -39,3 +39,9 @@ def tamed(sequence: Tensor, real: Tensor | None) -> Tensor:
 def padding_first(real: Tensor) -> Tensor:
     """(N, L): the permutation that moves padding to the front, and keeps the rest in order."""
     return real.to(torch.uint8).argsort(dim=1, stable=True)
+
+
+def spanned(real: Tensor) -> Tensor:
+    """(N, L): True from each row's first real token to its last."""
+    seen = real.long().cumsum(1)
+    return (seen > 0) & (real | (seen < seen[:, -1:]))

@@ -5,10 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from .._operators.dense import kernels_take
+from .. import backends
+from .._support.torch_internals.modes import is_watched
 from .._support.torch_internals.tensors import ordinary, recorded
 from ..backends import native
 from .checks import accumulation_dtype
+from .dense import is_dense
 
 
 def token_positions(
@@ -46,11 +48,13 @@ def _angles(positions: Tensor, half: int, base: float) -> Tensor:
 
 
 def _suits_kernel(positions: Tensor, tensors: tuple[Tensor, ...]) -> bool:
-    if not (kernels_take(*tensors) and ordinary(positions)) or recorded(*tensors):
+    if not (ordinary(positions, *tensors) and is_dense(*tensors)) or recorded(*tensors):
+        return False
+    if is_watched() or backends.requested() not in (backends.AUTOMATIC, "native"):
         return False
     q, k = tensors[0].shape, tensors[-1].shape
     fits = len(tensors) <= 2 and len(q) in (3, 4) and (q[:-2], q[-1]) == (k[:-2], k[-1])
-    return fits and positions.dtype is torch.int64
+    return fits and tensors[0].dtype is tensors[-1].dtype and positions.dtype is torch.int64
 
 
 def rotate(

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as torch_attention
 
 from .. import backends
-from .._support.mask_values import paired_axes
+from .._masks.pattern import split_mask
 from .._support.torch_internals.tracing import is_eager
+from .._support.values import broadcasts
 from . import checks
-from .pattern import split_mask as split_mask
 from .softmax import softmax_attention
 
 
@@ -143,8 +143,7 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> 
 
 def _check_mask(mask: Tensor, query: Tensor, full: tuple[int, ...]) -> None:
     checks.check_tensor("attn_mask", mask, checks.BOOL + checks.FLOATS, query, "query")
-    sizes = paired_axes(mask.shape, full)
-    if mask.dim() > len(full) or any(size != 1 and size != wanted for size, wanted in sizes):
+    if not broadcasts(mask.shape, full):
         raise ValueError(
             f"attn_mask is {tuple(mask.shape)}, which does not broadcast to (..., L, S) = {full}."
         )

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import _operators
+from .._replay.functions import replayable
 from .._support.torch_internals.tensors import recorded, unobserved
 from ..backends import calls, portable
 from . import checks, fused
-from .plans import planned
 
 _FAR = 1 << 40  # Beyond any sequence, yet safe to add to a position.
 _LARGEST_FLOAT32_SCALE = 2.0**100  # It leaves room for products of up to 2²⁸.
@@ -132,43 +132,13 @@ def _suits_sdpa(call: calls.Softmax) -> bool:
 
 @overload
 def softmax_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = ...,
-    window: tuple[int, int] | None = ...,
-    offset: int = ...,
-    key_mask: Tensor | None = ...,
-    mask: Tensor | None = ...,
-    scale: float | None = ...,
-    dropout: float = ...,
-    cu_seqlens: Tensor | None = ...,
-    softcap: float | None = ...,
-    sinks: Tensor | None = ...,
-    alibi: Tensor | None = ...,
-    return_lse: Literal[False] = ...,
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = ..., **options: Any
 ) -> Tensor: ...
 @overload
 def softmax_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = ...,
-    window: tuple[int, int] | None = ...,
-    offset: int = ...,
-    key_mask: Tensor | None = ...,
-    mask: Tensor | None = ...,
-    scale: float | None = ...,
-    dropout: float = ...,
-    cu_seqlens: Tensor | None = ...,
-    softcap: float | None = ...,
-    sinks: Tensor | None = ...,
-    alibi: Tensor | None = ...,
-    return_lse: Literal[True],
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Any
 ) -> tuple[Tensor, Tensor]: ...
-@planned(unless=("dropout", "cu_seqlens"), optional=("peak", "total"))
+@replayable  # type: ignore[misc]
 def softmax_attention(
     q: Tensor,
     k: Tensor,

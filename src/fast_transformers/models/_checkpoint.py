@@ -10,6 +10,7 @@ from torch import Tensor
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _INDEX = f"{WEIGHTS}.index.json"
+_ADAPTER = "adapter_config.json"
 
 
 def optional(name: str) -> Any:
@@ -35,7 +36,10 @@ class Checkpoint:
             raise FileNotFoundError(f"{self.name} is not a folder, but must hold {CONFIG}.")
         config = self.read_json(CONFIG)
         if config is None:
-            raise FileNotFoundError(f"{self.name} has no {CONFIG}.")
+            only = (
+                f" An adapter alone ({_ADAPTER}) cannot be loaded." if self._find(_ADAPTER) else ""
+            )
+            raise FileNotFoundError(f"{self.name} has no {CONFIG}.{only}")
         self.config = config
 
     def read_json(self, name: str) -> dict[str, Any] | None:
@@ -52,9 +56,21 @@ class Checkpoint:
 
     def read_weights(self) -> dict[str, Tensor]:
         """Views of the files: copy those that are kept."""
-        if path := self._find(WEIGHTS):
+        if self._find(_ADAPTER):
+            raise ValueError(
+                f"{self.name} has {_ADAPTER}, so transformers would add an adapter to its weights. "
+                "Load it there, call merge_and_unload, and save the result in another folder."
+            )
+        named = self.config.get("transformers_weights")
+        if named is not None and not (
+            str(named).endswith((".safetensors", ".safetensors.index.json")) and self._find(named)
+        ):
+            raise FileNotFoundError(
+                f"transformers_weights in {CONFIG} is {named!r}, which is no safetensors file here."
+            )
+        if not str(named).endswith(".json") and (path := self._find(named or WEIGHTS)):
             return _read_tensors(path)
-        shards = (self.read_json(_INDEX) or {}).get("weight_map")
+        shards = (self.read_json(named or _INDEX) or {}).get("weight_map")
         if not isinstance(shards, dict):
             raise FileNotFoundError(
                 f"{self.name} has neither {WEIGHTS} nor a weight_map in {_INDEX}. Only "
@@ -62,12 +78,14 @@ class Checkpoint:
             )
         weights: dict[str, Tensor] = {}
         for name in sorted(set(map(str, shards.values()))):
-            if Path(name).name != name or (path := self._find(name)) is None:
+            if (path := self._find(name)) is None:
                 raise FileNotFoundError(f"{_INDEX} lists {name}, which is no file of {self.name}.")
             weights |= _read_tensors(path)
         return weights
 
     def _find(self, name: str) -> Path | None:
+        if Path(name).is_absolute() or ".." in Path(name).parts:  # A file may name no other's.
+            return None
         if self.folder is not None:
             return self.folder / name if (self.folder / name).is_file() else None
         hub, errors = optional("huggingface_hub"), optional("huggingface_hub.errors")

@@ -1,7 +1,6 @@
 """The loop that generates: read the prompts at once, then take a step for each new token."""
 
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
@@ -9,10 +8,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from .._layers.dense import project
-from ..recurrent.transformers import RecurrentTransformerEncoder
-from ..transformers import TransformerEncoder
-from ..utils import to_recurrent
+from .._replay.steps import Guard
+from .._support.torch_internals.tensors import version
+from ._causality import check_causal
+from ._evaluation import in_eval_mode
 from ._sampling import Sampler
+from ._stepping import stepping_twin
 
 #: A token for each prompt, or None for one that has stopped.
 Step: TypeAlias = list[int | None]
@@ -21,79 +22,62 @@ _Reader: TypeAlias = Generator[Tensor, Tensor, None]
 
 
 class Decoder:
-    """Generates for one model. It keeps the encoder's twin, which remembers how to step fast."""
+    """Generates for a model as it is now. It keeps the twin, which remembers how to step fast."""
 
-    def __init__(self) -> None:
-        self._encoder: TransformerEncoder | None = None
-        self._twin: RecurrentTransformerEncoder | None = None
+    def __init__(self, model: Any, base: type) -> None:
+        check_causal(model.encoder, model._width)
+        self.guard, self.twin = Guard(model), stepping_twin(model, base)
 
-    # As a decorator, it gives the caller's grad mode back at each yield.
-    @torch.no_grad()
-    def steps(
-        self, model: Any, prompts: list[Tensor], count: int, sampler: Sampler, stops: set[int]
-    ) -> Iterator[Step]:
-        if not prompts or not count:
+    def versions(self) -> list[int | None]:
+        return list(map(version, self.guard.weights))
+
+
+# As a decorator, it gives the caller's grad mode back at each yield.
+@torch.no_grad()
+def steps(
+    model: Any, prompts: list[Tensor], count: int, sampler: Sampler, stops: set[int], watchful: bool
+) -> Iterator[Step]:
+    """With `watchful`, a change to the model between two steps has the texts read again."""
+    if not prompts or not count:
+        return
+    device = next(model.parameters()).device
+    running, chosen, known = [True] * len(prompts), list[Tensor](), None
+    for _ in range(count):
+        if known is None or (watchful and known != ((now := model._decoding()), now.versions())):
+            decoder = model._decoding()
+            texts = [
+                torch.cat([x.to(device), *(t[i, None] for t in chosen)])
+                for i, x in enumerate(prompts)
+            ]
+            reader = (
+                _rereading(model, texts) if decoder.twin is None else _stepping(decoder.twin, texts)
+            )
+            logits, known = next(reader), (decoder, decoder.versions())
+        else:
+            logits = reader.send(chosen[-1])
+        chosen.append(sampler(logits))
+        step = [x if runs else None for x, runs in zip(chosen[-1].tolist(), running, strict=True)]
+        running = [x is not None and x not in stops for x in step]
+        yield step
+        if not any(running):
             return
-        device = next(model.parameters()).device
-        reader = self._reader(model, [prompt.to(device) for prompt in prompts])
-        running, tokens = [True] * len(prompts), None
-        for _ in range(count):
-            tokens = sampler(next(reader) if tokens is None else reader.send(tokens))
-            step = [x if runs else None for x, runs in zip(tokens.tolist(), running, strict=True)]
-            running = [x is not None and x not in stops for x in step]
-            yield step
-            if not any(running):
-                return
-
-    def _reader(self, model: Any, prompts: list[Tensor]) -> _Reader:
-        if self._twin is None or self._encoder is not model.encoder:
-            self._encoder, self._twin = model.encoder, twin_if_any(model.encoder)
-        if self._twin is None:
-            return _rereading(model, prompts)
-        return _stepping(model.embedding, self._twin, model.head, prompts)
 
 
-def _stepping(
-    embedding: nn.Module, twin: RecurrentTransformerEncoder, head: nn.Module, prompts: list[Tensor]
-) -> _Reader:
-    tokens = pad_sequence(prompts, batch_first=True, padding_side="left")
-    ones = [torch.ones_like(prompt, dtype=torch.bool) for prompt in prompts]
+def _stepping(twin: Any, texts: list[Tensor]) -> _Reader:
+    tokens = pad_sequence(texts, batch_first=True, padding_side="left")
+    ones = [torch.ones_like(text, dtype=torch.bool) for text in texts]
     real = pad_sequence(ones, batch_first=True, padding_side="left")
-    with evaluating(embedding, head):
-        outputs, state = twin.prefill(embedding(tokens), length_mask=real)
-        logits = project(head, outputs[:, -1])
+    outputs, state = twin.encoder.prefill(twin.embedding(tokens), length_mask=real)
+    output = outputs[:, -1].clone()
     del outputs
     while True:
-        tokens = yield logits
-        with evaluating(embedding, head):
-            output, state = twin(embedding(tokens), state)
-            logits = project(head, output)
+        tokens = yield project(twin.head, output)
+        output, state = twin.encoder(twin.embedding(tokens), state)
 
 
 def _rereading(model: nn.Module, texts: list[Tensor]) -> _Reader:
-    """For a stack that cannot step. Each text goes alone, since its length may matter to it."""
+    """A loop over the forward. Each text goes alone, since its length may matter to the model."""
+    model = in_eval_mode(model)
     while True:
-        with evaluating(model):
-            logits = torch.cat([model(text[None])[:, -1] for text in texts])
-        tokens = yield logits
+        tokens = yield torch.cat([model(text[None])[:, -1] for text in texts])
         texts = [torch.cat(pair) for pair in zip(texts, tokens[:, None], strict=True)]
-
-
-def twin_if_any(encoder: TransformerEncoder) -> RecurrentTransformerEncoder | None:
-    try:
-        return to_recurrent(encoder).eval()
-    except TypeError:
-        return None
-
-
-@contextmanager
-def evaluating(*modules: nn.Module) -> Iterator[None]:
-    """Eval mode for a while. Afterwards each part has the mode that it had."""
-    training = [part for module in modules for part in module.modules() if part.training]
-    for part in training:
-        part.training = False
-    try:
-        yield
-    finally:
-        for part in training:
-            part.training = True

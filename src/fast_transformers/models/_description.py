@@ -1,51 +1,25 @@
-"""A tree of modules as JSON, and back.
+"""A tree of modules as JSON: public classes, their constructors' options, and later changes.
 
-A module is described by its class, its attributes, its tensors and its children, so a model that
-was changed after it was built comes back as it was saved. Classes and functions go by names from
-fixed tables: a file can make nothing be imported, and no constructor run.
+    {"class": "AttentionLayer", "options": {"attention": {"class": ...}, "d_model": 64, ...},
+     "changes": {"query_projection.bias": null}}
+
+The changes are whatever tells the model from the one that those options build, by its path. Each
+tensor is stored under its path, unless a change names another.
 """
 
-from collections.abc import Iterator
+import inspect
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from .._layers.blocks import swiglu
 from .._support.options import plain
 from .._support.torch_internals.modules import has_hooks
-from ..attention_registry import AttentionRegistry
 from ..events import EventDispatcher
-from ..feature_maps.base import elu_feature_map
+from . import _saved_names
+from ._rebuilding import Rebuilder, is_method, parts
 
-_ACTIVATIONS = "ELU GELU LeakyReLU Mish ReLU ReLU6 SELU SiLU Sigmoid Softplus Tanh"
-_LAYERS = "Conv1d Dropout Embedding GroupNorm Identity LayerNorm Linear RMSNorm"
-_CONTAINERS = "ModuleDict ModuleList Sequential"
-_FUNCTIONAL = "celu elu gelu hardswish leaky_relu mish relu relu6 selu sigmoid silu softplus tanh"
-_FUNCTIONS = {
-    **{name: getattr(nn.functional, name) for name in _FUNCTIONAL.split()},
-    **{f"torch.{name}": getattr(torch, name) for name in ("exp", "relu", "sigmoid", "tanh")},
-    "swiglu": swiglu,
-    "elu_plus_one": elu_feature_map(1).activation_function,
-}
-# What every module has, and a random feature map's record of calls that await their backward.
-_NOT_ATTRIBUTES = {*vars(nn.Module()), "_history"}
 _INSTEAD = "Save the model's state_dict instead, and build it in code."
-
-
-def _classes(model: type) -> dict[str, type]:
-    """Some of torch's modules, the library's, registered attention types, and the model's own."""
-    known = {f"nn.{x}": getattr(nn, x) for x in f"{_ACTIVATIONS} {_LAYERS} {_CONTAINERS}".split()}
-    ours = (x for x in _descendants(nn.Module) if x.__module__.startswith("fast_transformers."))
-    known |= {kind.__name__: kind for kind in ours}
-    known |= {f"attention:{name}": AttentionRegistry[name][0] for name in AttentionRegistry.keys}
-    return known | {"LanguageModel": model, model.__name__: model}
-
-
-def _descendants(kind: type[nn.Module]) -> Iterator[type[nn.Module]]:
-    for child in kind.__subclasses__():
-        yield child
-        yield from _descendants(child)
+_ABSENT = object()
 
 
 class Describer:
@@ -54,40 +28,74 @@ class Describer:
     def __init__(self, model: type) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._tensor_names: dict[int, str] = {}
-        self._class_names = {kind: name for name, kind in _classes(model).items()}
-        self._class_names[model] = model.__name__
+        self._rebuilder = Rebuilder(model)
+        known = _saved_names.users(model) | _saved_names.constructed(model)
+        self._class_names = {kind: name for name, kind in known.items()} | {model: model.__name__}
 
-    def module(self, module: nn.Module, path: str) -> dict[str, Any]:
-        kind, where = type(module), path.rstrip(".") or "The model"
+    def module(self, module: nn.Module, path: str = "") -> dict[str, Any]:
+        outline = self._outline(module, path)
+        changes = self._changes(module, self._rebuilder.module(outline), path, "")
+        return outline | ({"changes": changes} if changes else {})
+
+    def _outline(self, module: nn.Module, path: str) -> dict[str, Any]:
+        kind = type(module)
         if kind not in self._class_names:
             raise ValueError(
-                f"{where} is a {kind.__module__}.{kind.__name__}, but only the library's classes, "
-                f"registered attention types and torch's basic layers can be saved. {_INSTEAD}"
+                f"{path.rstrip('.')} is a {kind.__module__}.{kind.__name__}, but only the "
+                "library's classes, registered attention types and torch's basic layers can be "
+                f"saved. {_INSTEAD}"
             )
-        if has_hooks(module):
-            raise ValueError(f"{where} has a hook, which cannot be saved. Remove it first.")
-        state = module.__getstate__()
-        attributes = {name: x for name, x in state.items() if name not in _NOT_ATTRIBUTES}
-        if patched := [name for name in attributes if _is_method(kind, name)]:
-            raise ValueError(f"{path}{patched[0]} is patched, which cannot be saved. {_INSTEAD}")
-        parts = {
-            "attributes": self._values(attributes, path),
-            "parameters": self._values(module._parameters, path),
-            "buffers": self._values(module._buffers, path),
-            "unlisted_buffers": sorted(module._non_persistent_buffers_set),
-            "children": {
-                name: None if child is None else self.module(child, f"{path}{name}.")
-                for name, child in module._modules.items()
-            },
-        }
-        return {"class": self._class_names[kind]} | {key: x for key, x in parts.items() if x}
+        children = {id(x): name for name, x in module.named_children()}
+        given: dict[str, Any] = getattr(module, "_saved_options", dict)()
+        options: dict[str, Any] = {}
+        for name, parameter in inspect.signature(self._rebuilder.base(kind)).parameters.items():
+            value = given.get(name, getattr(module, name, parameter.default))
+            if name == "bias" and not isinstance(value, (bool, str)):
+                value = value is not None
+            if inspect.ismethod(value):  # As `modules` is, for a container.
+                continue
+            if value is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+                value = 1  # A size that is not kept. The changes will put it right.
+            if isinstance(value, nn.Module):
+                options[name] = self._outline(value, f"{path}{children[id(value)]}.")
+            elif name == "layers":
+                options[name] = [
+                    self._outline(x, f"{path}layers.{i}.") for i, x in enumerate(value)
+                ]
+            elif not isinstance(value, Tensor) and name not in ("device", "dtype"):
+                is_default = value is parameter.empty or _same(value, parameter.default)
+                options |= {} if is_default else {name: self._value(value, path + name)}
+        return {"class": self._class_names[kind], "options": options}
 
-    def _values(self, values: dict[str, Any], path: str) -> dict[str, Any]:
-        return {name: self._value(x, f"{path}{name}") for name, x in values.items()}
+    def _changes(self, module: nn.Module, built: nn.Module, root: str, path: str) -> dict[str, Any]:
+        if has_hooks(module):
+            where = (root + path).rstrip(".") or "The model"
+            raise ValueError(f"{where} has a hook, which cannot be saved. Remove it first.")
+        ours, theirs = parts(module), parts(built)
+        changes = {path + name: {"deleted": True} for name in theirs if name not in ours}
+        for name, value in ours.items():
+            other, place = theirs.get(name, _ABSENT), root + path + name
+            if name not in module._modules and is_method(type(module), name):
+                raise ValueError(f"{place} is patched, which cannot be saved. {_INSTEAD}")
+            if isinstance(value, nn.Module) and type(value) is type(other):
+                changes |= self._changes(value, other, root, f"{path}{name}.")
+            elif isinstance(value, nn.Module):
+                changes[path + name] = self.module(value, f"{place}.")
+            elif isinstance(value, Tensor):
+                found = self._value(value, place) | _role(module, name)
+                if not isinstance(other, Tensor) or found != _tensor(other, place) | _role(
+                    built, name
+                ):
+                    changes[path + name] = found
+            elif not _same(value, other):
+                changes[path + name] = self._value(value, place)
+        return changes
 
     def _value(self, value: Any, path: str) -> Any:
         if type(value) in (Tensor, nn.Parameter) and not value.is_meta:
-            return self._tensor(value, path)
+            name = self._tensor_names.setdefault(id(value), path)
+            self.tensors[name] = value
+            return _tensor(value, name)
         value = value if isinstance(value, Tensor) else plain(value)
         if value is None or type(value) in (bool, int, float, str):
             return value
@@ -95,85 +103,43 @@ class Describer:
             items = [self._value(x, f"{path}.{i}") for i, x in enumerate(value)]
             return items if isinstance(value, list) else {"tuple": items}
         if type(value) is dict and all(isinstance(key, str) for key in value):
-            return {"dict": self._values(value, f"{path}.")}
+            return {"dict": {key: self._value(x, f"{path}.{key}") for key, x in value.items()}}
         if type(value) is EventDispatcher:
-            keys = (key for key, known in EventDispatcher._by_key.items() if known is value)
-            return {"dispatcher": next(keys, None)}
-        for name, function in _FUNCTIONS.items():
+            return {"dispatcher": _key(value)}
+        for name, function in _saved_names.FUNCTIONS.items():
             if value is function:
                 return {"function": name}
         raise ValueError(f"{path} is {value!r:.80}, which cannot be saved. {_INSTEAD}")
 
-    def _tensor(self, x: Tensor, path: str) -> dict[str, Any]:
-        name = self._tensor_names.setdefault(id(x), path)
-        self.tensors[name] = x
-        description: dict[str, Any] = {"tensor": name, "shape": list(x.shape)}
-        if isinstance(x, nn.Parameter):
-            description["trainable"] = x.requires_grad
-        return description
+
+def _same(value: Any, other: Any) -> bool:
+    """False also where that is hard to tell, which only lists one more change."""
+    if isinstance(value, EventDispatcher) and isinstance(other, (str, EventDispatcher)):
+        return _key(value) == _key(EventDispatcher.get(other))
+    if isinstance(value, (list, tuple, dict)):
+        return (
+            type(value) is type(other)
+            and repr(value) == repr(other)
+            and "tensor" not in repr(value)
+        )
+    return type(value) is type(other) and bool(value == other)
 
 
-class Rebuilder:
-    """Makes the modules of a description, and notes which `tensors` they took from `weights`."""
-
-    def __init__(self, model: type, weights: dict[str, Tensor], dtype: torch.dtype | None) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self._classes, self._weights, self._dtype = _classes(model), weights, dtype
-
-    def module(self, description: dict[str, Any]) -> nn.Module:
-        kind: Any = self._classes.get(description["class"])
-        if kind is None:
-            raise ValueError(
-                f"The model has a {description['class']!r}, which is unknown here. Import your "
-                "own attention types first, and load a subclass through its own from_pretrained."
-            )
-        state, checks = vars(nn.Module()), getattr(kind, "_option_checks", {})
-        for name, value in self._values(description.get("attributes", {})).items():
-            if name in _NOT_ATTRIBUTES or _is_method(kind, name):
-                raise ValueError(f"The config sets {name} of a {kind.__name__}, which it may not.")
-            is_option = name in checks and value is not None
-            state[name] = checks[name](name, value) if is_option else value
-        state["_parameters"] |= self._values(description.get("parameters", {}))
-        state["_buffers"] |= self._values(description.get("buffers", {}))
-        state["_non_persistent_buffers_set"] |= set(description.get("unlisted_buffers", ()))
-        for name, child in description.get("children", {}).items():
-            state["_modules"][name] = None if child is None else self.module(child)
-        module: nn.Module = kind.__new__(kind)
-        # As for a pickle, so that options which came later get their defaults.
-        module.__setstate__(state)
-        return module
-
-    def _values(self, descriptions: dict[str, Any]) -> dict[str, Any]:
-        return {name: self._value(x) for name, x in descriptions.items()}
-
-    def _value(self, description: Any) -> Any:
-        match description:
-            case None | bool() | int() | float() | str():
-                return description
-            case list():
-                return [self._value(x) for x in description]
-            case {"tuple": items}:
-                return tuple(self._value(x) for x in items)
-            case {"dict": items}:
-                return self._values(items)
-            case {"dispatcher": key}:
-                return EventDispatcher() if key is None else EventDispatcher.get(key)
-            case {"function": name} if name in _FUNCTIONS:
-                return _FUNCTIONS[name]
-            case {"tensor": name, "shape": shape}:
-                return self._tensor(name, shape, description.get("trainable"))
-        raise ValueError(f"The config holds {description!r:.80}, which is unknown here.")
-
-    def _tensor(self, name: str, shape: list[int], trainable: bool | None) -> Tensor:
-        x = self._weights.get(name)
-        if x is None or list(x.shape) != shape:
-            found = "missing" if x is None else tuple(x.shape)
-            raise ValueError(f"The weight {name} is {found}, but the config says {tuple(shape)}.")
-        if name not in self.tensors:
-            x = x.to(self._dtype if self._dtype and x.is_floating_point() else x.dtype, copy=True)
-            self.tensors[name] = x if trainable is None else nn.Parameter(x, trainable)
-        return self.tensors[name]
+def _key(dispatcher: EventDispatcher) -> str | None:
+    return next(
+        (key for key, known in EventDispatcher._by_key.items() if known is dispatcher), None
+    )
 
 
-def _is_method(kind: type, name: str) -> bool:
-    return callable(getattr(kind, name, None))
+def _tensor(x: Tensor, name: str) -> dict[str, Any]:
+    trainable = {"trainable": x.requires_grad} if isinstance(x, nn.Parameter) else {}
+    return {"tensor": name, "shape": list(x.shape), **trainable}
+
+
+def _role(module: nn.Module, name: str) -> dict[str, bool]:
+    """For a buffer, whether the state_dict lists it."""
+    return (
+        {"buffer": name not in module._non_persistent_buffers_set}
+        if name in module._buffers
+        else {}
+    )

@@ -5,10 +5,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..attention import AttentionLayer, FullAttention, GatedDeltaNetAttention, LocalAttention
+from ..attention import (
+    AttentionLayer,
+    FullAttention,
+    GatedDeltaNetAttention,
+    GatedFullAttention,
+    LocalAttention,
+)
 from ..transformers import TransformerEncoder, TransformerEncoderLayer
 from ._checkpoint import CONFIG, Checkpoint, optional
-from ._gated_softmax import GatedFullAttention
 from ._published_weights import fill
 
 _QWEN3_5 = "qwen3_5_text"
@@ -22,6 +27,8 @@ _LAYER_TYPES = {
 _ONLY: dict[str, list[Any]] = {
     "hidden_act": ["silu", "swish"],
     "quantization_config": [None],
+    "configuration_files": [None, []],
+    "gguf_file": [None],
     "per_layer_config": [None, {}],
     "is_causal": [True, None],
     "add_cross_attention": [False],

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from .._layers.dense import project
-from .._layers.masks import MaskLike, padding_mask
+from .._layers.lengths import padding_mask
+from .._layers.mask_objects import MaskLike
 from .._support.options import flag, whole_number
 from ..masking import TriangularCausalMask
 from ..transformers import TransformerEncoder
 from . import _families, _saving
 from ._causality import check_causal, refuse_leaky_types
 from ._checkpoint import Checkpoint
-from ._decoding import Decoder, Step
+from ._decoding import Decoder, Step, steps
 from ._sampling import Sampler
 from ._tokens import Prompts, checked_prompts, checked_stop_tokens, token_ids
 
@@ -53,7 +54,7 @@ class LanguageModel(nn.Module):
             )
         self.vocab_size = whole_number("vocab_size", vocab_size)
         self.stop_tokens: tuple[int, ...] = ()
-        width = _width(encoder) if d_model is None else whole_number("d_model", d_model)
+        width = _width_of(encoder) if d_model is None else whole_number("d_model", d_model)
         like = next(encoder.parameters(), torch.empty(0))
         self.embedding = nn.Embedding(self.vocab_size, width, device=like.device, dtype=like.dtype)
         self.encoder = encoder
@@ -62,7 +63,17 @@ class LanguageModel(nn.Module):
             # The embedding's own scale would make the first logits √d_model times too large.
             nn.init.normal_(self.embedding.weight, std=width**-0.5)
             self.head.weight = self.embedding.weight
-        check_causal(encoder, self.embedding.weight)
+        check_causal(encoder, width)
+
+    @property
+    def vocab_size(self) -> int:
+        """That of the embedding, which may have been replaced by a larger one."""
+        embedding = self._modules.get("embedding")
+        return getattr(embedding, "num_embeddings", vars(self)["vocab_size"])  # type: ignore[no-any-return]
+
+    @vocab_size.setter
+    def vocab_size(self, size: int) -> None:
+        vars(self)["vocab_size"] = size
 
     def forward(
         self, tokens: Tensor, length_mask: MaskLike = None, cu_seqlens: Tensor | None = None
@@ -104,11 +115,10 @@ class LanguageModel(nn.Module):
             stop_tokens: A prompt's result ends with the first of these that it draws.
             generator: The source of the draws; by default torch's own.
         """
-        steps = self.stream(
-            prompts, max_new_tokens, temperature, top_k, top_p, stop_tokens, generator
-        )
+        sampler = Sampler(temperature, top_k, top_p, generator)
+        drawn = self._steps(prompts, max_new_tokens, sampler, stop_tokens, watchful=False)
         results: list[list[int]] = [[] for _ in prompts]
-        for step in steps:
+        for step in drawn:
             for result, token in zip(results, step, strict=True):
                 if token is not None:
                     result.append(token)
@@ -125,12 +135,36 @@ class LanguageModel(nn.Module):
         generator: torch.Generator | None = None,
     ) -> Iterator[Step]:
         """`generate`, step by step: a list with a token per prompt, or None once it has stopped."""
-        rows = checked_prompts(prompts, self.vocab_size)
-        count = whole_number("max_new_tokens", max_new_tokens, minimum=0)
         sampler = Sampler(temperature, top_k, top_p, generator)
-        stops = checked_stop_tokens(stop_tokens, self.vocab_size)
-        decoder: Decoder = vars(self).setdefault("_decoder", Decoder())
-        return decoder.steps(self, rows, count, sampler, stops)
+        return self._steps(prompts, max_new_tokens, sampler, stop_tokens, watchful=True)
+
+    def _steps(
+        self, prompts: Prompts, count: int, sampler: Sampler, stops: Iterable[int], watchful: bool
+    ) -> Iterator[Step]:
+        rows = checked_prompts(prompts, self.vocab_size)
+        count = whole_number("max_new_tokens", count, minimum=0)
+        self._decoding()  # It refuses a stack that sees the future.
+        return steps(
+            self, rows, count, sampler, checked_stop_tokens(stops, self.vocab_size), watchful
+        )
+
+    def _decoding(self) -> Decoder:
+        # In a list, so that the guard does not take a new one for a change to the model.
+        kept = vars(self).get("_decoder")
+        if kept is None or kept[0] != id(self):
+            kept = vars(self)["_decoder"] = [id(self), None]
+        if kept[1] is None or not kept[1].guard.holds():
+            kept[1] = Decoder(self, LanguageModel)
+        return kept[1]  # type: ignore[no-any-return]
+
+    @property
+    def _width(self) -> int:
+        known = getattr(self.embedding, "embedding_dim", getattr(self.head, "in_features", None))
+        return known or _width_of(self.encoder)
+
+    def _saved_options(self) -> dict[str, Any]:
+        weights = [getattr(x, "weight", None) for x in (self.embedding, self.head)]
+        return {"d_model": self._width, "tie_embeddings": weights[0] is weights[1] is not None}
 
     @classmethod
     def from_pretrained(
@@ -156,7 +190,10 @@ class LanguageModel(nn.Module):
         return model.eval()
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
-        """Writes config.json and model.safetensors. If that fails, what was there stays."""
+        """Writes config.json and model.safetensors. If that fails, what was there stays.
+
+        It replaces a checkpoint of its own, and raises FileExistsError for anybody else's.
+        """
         _saving.save(self, folder)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -165,7 +202,7 @@ class LanguageModel(nn.Module):
         return state
 
 
-def _width(encoder: TransformerEncoder) -> int:
+def _width_of(encoder: TransformerEncoder) -> int:
     for layer in encoder.layers:
         if width := getattr(getattr(layer, "linear1", None), "in_features", None):
             return int(width)

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..attention import GatedDeltaNetAttention
+from ..attention import GatedDeltaNetAttention, GatedFullAttention
 from ._checkpoint import CONFIG, some
-from ._gated_softmax import GatedFullAttention
 
 _PREFIX = re.compile(r"^(model\.)?(language_model\.)?(model\.)?")
 # The vision tower, the layers that draft further tokens, and a table that old checkpoints hold.

@@ -61,7 +61,9 @@ class Sampler:
         """(N, 1), from one random number a row, where `multinomial` takes one for each weight."""
         device = weights.device if self.generator is None else self.generator.device
         # Within (0, 1], so that it lands on no weight of zero at either end.
-        share = 1 - torch.rand(len(weights), 1, generator=self.generator, device=device)
+        share = 1 - torch.rand(
+            len(weights), 1, generator=self.generator, dtype=torch.float32, device=device
+        )
         totals = weights.cumsum(1)
         return torch.searchsorted(totals, share.to(totals) * totals[:, -1:])
 

@@ -4,16 +4,20 @@ import json
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ._checkpoint import CONFIG, WEIGHTS, Checkpoint, optional, some
-from ._description import Describer, Rebuilder
+from ._description import Describer
+from ._rebuilding import Rebuilder, from_version_1
 
-_FORMAT, _VERSION = "fast-transformers", 1
+_FORMAT, _VERSION = "fast-transformers", 2
+# Files by which transformers, peft and others would take a folder for a model of theirs.
+_MODEL_FILES = CONFIG, "adapter_config.json", "*.safetensors", "*.index.json", "*_model*.bin"
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
@@ -24,9 +28,10 @@ def is_ours(checkpoint: Checkpoint) -> bool:
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     safetensors = optional("safetensors.torch")
     describer = Describer(type(model))
-    config = {"format": _FORMAT, "version": _VERSION, "model": describer.module(model, "")}
+    config = {"format": _FORMAT, "version": _VERSION, "model": describer.module(model)}
     tensors = {name: _on_its_own(x) for name, x in describer.tensors.items()}
     folder = Path(folder).expanduser()
+    _refuse_to_replace(folder)
     folder.mkdir(parents=True, exist_ok=True)
     # Both files are whole and on the disk before either takes the place of an older one.
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
@@ -41,6 +46,19 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             os.replace(draft / file, folder / file)
 
 
+def _refuse_to_replace(folder: Path) -> None:
+    """Only a checkpoint of our own may be in the way."""
+    found = {x.name for pattern in _MODEL_FILES for x in folder.glob(pattern)}
+    with suppress(OSError, ValueError):
+        if is_ours(Checkpoint(folder)):
+            return
+    if found:
+        raise FileExistsError(
+            f"{folder} holds {some(found)}, which save_pretrained did not write. Nothing was "
+            "changed: choose another folder."
+        )
+
+
 def _on_its_own(x: Tensor) -> Tensor:
     """safetensors takes no views. Most tensors are none, and need no copy."""
     x = x.detach().cpu().contiguous()
@@ -49,16 +67,20 @@ def _on_its_own(x: Tensor) -> Tensor:
 
 def load(kind: type[_Model], checkpoint: Checkpoint, dtype: torch.dtype | None) -> _Model:
     where, version = f"{CONFIG} of {checkpoint.name}", checkpoint.config.get("version")
-    if version != _VERSION:
-        raise ValueError(f"{where} has version {version!r}, but this release reads {_VERSION}.")
+    if version not in (1, _VERSION):
+        raise ValueError(
+            f"{where} has version {version!r}, but this release reads 1 and {_VERSION}."
+        )
     weights = checkpoint.read_weights()
-    rebuilder = Rebuilder(kind, weights, dtype)
+    rebuilder = Rebuilder(kind)
     try:
-        model = rebuilder.module(checkpoint.config["model"])
+        described: Any = checkpoint.config["model"]
+        described = from_version_1(described) if version == 1 else described
+        model = rebuilder.module(described)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{where} is damaged: {error!r}") from error
     if not isinstance(model, kind):
         raise ValueError(f"{where} describes a {type(model).__name__}, not a {kind.__name__}.")
-    if unused := weights.keys() - rebuilder.tensors.keys():
+    if unused := weights.keys() - rebuilder.fill(model, weights, dtype):
         raise ValueError(f"{WEIGHTS} has {some(unused)}, for which {where} has no place.")
     return model

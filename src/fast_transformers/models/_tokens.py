@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._support.mask_values import require
+from .._support.values import require
 
 Prompts: TypeAlias = Tensor | Sequence[Sequence[int] | Tensor]
 

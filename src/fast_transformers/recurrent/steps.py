@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._layers.masks import MaskLike, mask_or_all, padding_mask
-from .._layers.replay import PADDING as PADDING
-from .._support.mask_values import can_read
+from .._layers.lengths import padding_mask
+from .._layers.mask_objects import MaskLike, mask_or_all
+from .._replay.steps import PADDING as PADDING
+from .._support.values import can_read
 from ..masking import _UnspecifiedMask
 
 

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from .. import transformers as parallel
 from .._layers.blocks import DecoderBlock, EncoderBlock, Stack
-from .._layers.masks import MaskLike
-from .._layers.replay import replayed
-from .._support.torch_internals.tracing import is_eager
+from .._layers.lengths import with_tame_padding
+from .._layers.mask_objects import MaskLike
+from .._replay.steps import replayed
+from .._support.torch_internals.tracing import is_eager, is_exporting
 from .steps import PADDING, memory_lengths, prefill, real_tokens, state_or_memory
 from .twin import Follower, twin_of
 
@@ -46,6 +46,7 @@ class RecurrentTransformerEncoderLayer(EncoderBlock):
         self, x: Tensor, state: Any = None, *, length_mask: MaskLike = None
     ) -> tuple[Tensor, Any]:
         """The steps for all of x, (N, L, d_model), at once."""
+        x = with_tame_padding(x, length_mask)
         y = self._branch(self.norm1, x)
         y, state = prefill(self.attention, (y, y, y), (), state, real_tokens(length_mask, x))
         return self._feed_forward(self.norm2, self._join(self.norm1, x, y)), state
@@ -79,6 +80,7 @@ class RecurrentTransformerDecoderLayer(DecoderBlock):
     ) -> tuple[Tensor, list[Any]]:
         """The steps for all of x, (N, L, d_model), at once."""
         own, cross = (None, None) if state is None else state
+        x = with_tame_padding(x, length_mask)
         y = self._branch(self.norm1, x)
         y, own = prefill(self.self_attention, (y, y, y), (), own, real_tokens(length_mask, x))
         x = self._join(self.norm1, x, y)
@@ -92,7 +94,7 @@ class _RecurrentStack(Stack):
     _follower: Follower | None = None  # Set by to_recurrent.
 
     def _follow(self) -> None:
-        if not is_compiling() and self._follower is not None:
+        if self._follower is not None and not is_exporting():
             self._follower.follow()
 
     def _through_layers(

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._support.snapshot import Snapshot
 from .._support.torch_internals.modules import COMPILED_CALL, HOOK_TABLES
+from .._support.torch_internals.tracing import constant_when_compiling
 
 #: The class that the twin of the module at a path has, if that is not the module's own.
 Recast = Callable[[nn.Module, tuple[str, ...]], type[nn.Module] | None]
 
 _OWN = "training", "_modules", COMPILED_CALL
 _GONE = object()
+_VALUES = bool, int, float, str, type(None)
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -47,7 +50,7 @@ class _Pair:
         """Copies only what has changed in the source, so that changes to the twin stay."""
         source, twin = self.source, self.twin
         kind = recast(source, self.path)
-        twin.__class__ = kind or type(source)
+        twin.__class__, self.kind = kind or type(source), type(source)
         # A recast module takes no hooks, which were written for the other signature.
         left = _OWN if kind is None else (*_OWN, *HOOK_TABLES)
         attributes = {name: x for name, x in vars(source).items() if name not in left}
@@ -66,6 +69,16 @@ class _Pair:
         for pair in self.children.values():
             pair.update(recast, training)
 
+    def is_current(self) -> bool:
+        """What `update` would find, in a form that a compiler can guard on."""
+        source = self.source
+        found = [len(source._modules) == len(self.modules), type(source) is self.kind]
+        found += [source._modules.get(name) is x for name, x in self.modules.items()]
+        for name, value in self.attributes.items():
+            if type(value) in _VALUES or (callable(value) and not isinstance(value, Tensor)):
+                found.append(getattr(source, name, None) == value)
+        return all([*found, *[pair.is_current() for pair in self.children.values()]])
+
     def sources(self) -> Iterator[nn.Module]:
         yield self.source
         for pair in self.children.values():
@@ -74,7 +87,11 @@ class _Pair:
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, Any]]:
     found = [(name, new.get(name, _GONE)) for name in {**new, **old}]
-    return [(name, value) for name, value in found if value is not old.get(name, _GONE)]
+    return [(name, value) for name, value in found if not _is_same(value, old.get(name, _GONE))]
+
+
+def _is_same(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and type(a) in _VALUES and a == b)  # As after a pickle.
 
 
 def _put(table: dict[str, Any], name: str, value: Any) -> None:
@@ -85,7 +102,7 @@ def _put(table: dict[str, Any], name: str, value: Any) -> None:
 
 
 class Follower:
-    """Makes `twin`, and keeps it up to date. A copy or a pickle of the twin stands alone."""
+    """Makes `twin`, and keeps it up to date."""
 
     def __init__(self, model: nn.Module, recast: Recast) -> None:
         self._root, self._recast = _Pair(model, (), None), recast
@@ -93,7 +110,14 @@ class Follower:
         self._update(None)
 
     def follow(self) -> None:
-        if not self._snapshot.holds() or list(map(type, self._sources)) != self._kinds:
+        if is_dynamo_compiling():
+            _follow_now(self)
+            self._root.is_current()  # Reading the model makes the graph depend on it.
+        elif not (
+            self._snapshot
+            and self._snapshot.holds()
+            and list(map(type, self._sources)) == self._kinds
+        ):
             self._update(self.twin.training)
 
     def _update(self, training: bool | None) -> None:
@@ -103,7 +127,16 @@ class Follower:
         self._root.update(self._recast, training)
         self._sources = list(self._root.sources())
         self._kinds = list(map(type, self._sources))
-        self._snapshot = Snapshot(x for one in self._sources for x in (vars(one), one._modules))
+        self._snapshot: Snapshot | None = Snapshot(
+            x for one in self._sources for x in (vars(one), one._modules)
+        )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy follows the copy of the model that is made with it."""
+        return {"_root": self._root, "_recast": self._recast, "twin": self.twin, "_snapshot": None}
+
+
+@constant_when_compiling  # So it runs as it is, before the graph is made.
+def _follow_now(follower: Follower) -> bool:
+    follower._update(follower.twin.training)
+    return True

@@ -102,3 +102,20 @@ def test_bad_input_is_named():
         AFTFullAttention(10)(*random_qkv(width=3))
     with pytest.raises(ValueError, match="attn_mask is neither"):
         AFTSimpleAttention()(*random_qkv(width=3), FullMask(torch.eye(11, dtype=torch.bool)))
+
+
+@pytest.mark.parametrize("kind", [AFTFullAttention, AFTSimpleAttention])
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_state_dict_says_which_formula_it_is_for(kind, legacy):
+    trained, call = kind(aft_legacy=legacy), (*torch.randn(3, 1, 5, 2, 4), TriangularCausalMask(5))
+    stating, silent = trained.state_dict(), dict(trained.state_dict())
+    for options, weights in ({}, stating), ({"aft_legacy": legacy}, silent):
+        (model := kind(**options)).load_state_dict(weights)
+        assert torch.equal(model(*call), trained(*call))
+    with pytest.raises(RuntimeError, match=f"are for aft_legacy={legacy}"):
+        kind(aft_legacy=not legacy).load_state_dict(stating)
+    with pytest.raises((RuntimeError, ValueError), match="do not say which formula"):
+        (model := kind()).load_state_dict(silent)
+        (again := kind()).load_state_dict(model.state_dict())
+        again(*call[:3])  # Without a causal mask, aft-simple has one formula.
+        again(*call)

@@ -5,7 +5,8 @@ import pytest
 from integrations.huggingface import tiny
 from integrations.huggingface.tiny import assert_close, batch, build, generate
 
-from fast_transformers.integrations.huggingface import delta, use_native_delta
+from fast_transformers.integrations.huggingface import _scans as delta
+from fast_transformers.integrations.huggingface import use_native_delta
 
 
 @pytest.fixture

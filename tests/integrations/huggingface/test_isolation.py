@@ -249,3 +249,16 @@ def test_a_compiled_hybrid_refuses_in_one_graph():
     assert_close(ours(**(padded := batch("left")))[0][:, 3:], model.model(**padded)[0][:, 3:])
     with pytest.raises(RuntimeError, match="packed sequences"):
         ours(tokens, None, torch.tensor([RESTART]), use_cache=False)
+
+
+@pytest.mark.parametrize("sign", ["position_ids", "cu_seq_lens_q"])
+def test_compiled_delta_layers_keep_packed_sequences_apart(sign):
+    model, tokens = build("qwen3_5").model, batch()["input_ids"][:1]
+    marks = {
+        "position_ids": torch.arange(5).repeat(1, 2),
+        "cu_seq_lens_q": torch.tensor([0, 5, 10]),
+    }
+    expected = model(tokens.view(2, 5))[0].flatten(0, 1)
+    with accelerate(model):
+        compiled = torch.compile(model, backend="eager", fullgraph=True)
+        assert_close(compiled(tokens, use_cache=False, **{sign: marks[sign]})[0][0], expected)

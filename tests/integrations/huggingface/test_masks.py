@@ -5,7 +5,6 @@ import torch
 from transformers import masking_utils as rules
 
 from fast_transformers.integrations.huggingface._masks import PatternMask, build_mask
-from fast_transformers.integrations.huggingface._pattern import as_matrix
 
 SEQUENCES = torch.tensor([[0, 0, 0, 1, 2, 2, 2, 2], [0, 0, 0, 0, 0, 0, 1, 1]])
 PACKED = rules.packed_sequence_mask_function(SEQUENCES)
@@ -34,10 +33,7 @@ def request(rule):
 @pytest.mark.parametrize("name", STRUCTURED)
 def test_regular_masks_become_structure(name):
     pattern = build_mask(**request(STRUCTURED[name])).pattern
-    allowed = as_matrix(pattern, 8, 8, "cpu").expand(2, 1, 8, 8)
-    if pattern.starts is not None:
-        sequence = pattern.starts.cumsum(1)
-        allowed = allowed & (sequence[:, None, :, None] == sequence[:, None, None, :])
+    allowed = pattern.matrix(8, 8, "cpu").expand(2, 1, 8, 8)
     assert torch.equal(allowed, rules.sdpa_mask(**request(STRUCTURED[name])))
 
 

@@ -52,6 +52,7 @@ _MODELS = {
     "qwen3_next": ("Qwen3NextForCausalLM", _DELTA | _EXPERTS),
     "olmo_hybrid": ("OlmoHybridForCausalLM", _DELTA),
     "recurrent_gemma": ("RecurrentGemmaForCausalLM", _GROUPED | {"num_hidden_layers": 3}),
+    "mamba": ("MambaForCausalLM", {"state_size": 4}),
     "lfm2": ("Lfm2ForCausalLM", _GROUPED | {"layer_types": ["conv", "full_attention"]}),
 }
 

@@ -1,11 +1,14 @@
 """The modes and tensor subclasses that intercept calls to torch."""
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import overrides
 from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
     _disable_current_modes,
@@ -13,34 +16,66 @@ from torch.utils._python_dispatch import (
 )
 
 
-def has_function_mode() -> bool:
-    """Whether a TorchFunctionMode would see a call to torch, and so miss one to a kernel.
+class UnderlyingMode(TorchFunctionMode):
+    """A mode of ours. It goes beneath those of others, which so see the calls that torch would get.
 
-    That of `accelerate` would not miss it, and says so with `spares_kernels`.
+    It takes the place of any other of its kind meanwhile, and with `rests` it leaves that empty.
     """
-    return torch._C._is_torch_function_mode_enabled() and not all(
-        hasattr(mode, "spares_kernels") for mode in function_modes()
-    )
+
+    rests = False
+
+    def __enter__(self) -> Any:
+        stack = [overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+        _replaced.stacks.append(stack)
+        others = [x for x in stack if not isinstance(x, UnderlyingMode)]
+        place = sum(map(_sets_default_device, others[:1]))  # torch insists that it comes first.
+        for mode in others if self.rests else [*others[:place], self, *others[place:]]:
+            overrides._push_mode(mode)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for _i in range(torch._C._len_torch_function_stack()):
+            overrides._pop_mode()
+        for mode in _replaced.stacks.pop():
+            overrides._push_mode(mode)
+
+
+class _Replaced(threading.local):
+    def __init__(self) -> None:
+        self.stacks: list[list[Any]] = []
+
+
+_replaced = _Replaced()
 
 
 def function_modes() -> list[Any]:
-    """The running TorchFunctionModes, the innermost last. Only that one can be suspended."""
-    if not torch._C._is_torch_function_mode_enabled():
+    """The running TorchFunctionModes, the innermost last."""
+    if is_compiling() or not torch._C._is_torch_function_mode_enabled():
         return []
-    modes: list[Any] = torch.overrides._get_current_function_mode_stack()
+    modes: list[Any] = overrides._get_current_function_mode_stack()
     return modes
 
 
-def sets_default_device(mode: object) -> bool:
+def is_watched() -> bool:
+    """Whether somebody's TorchFunctionMode expects torch's calls, and would miss a kernel's."""
+    if is_compiling() or not torch._C._is_torch_function_mode_enabled():
+        return False
+    return not all(
+        isinstance(mode, UnderlyingMode) or _sets_default_device(mode) or mode is step_recorder()
+        for mode in function_modes()
+    )
+
+
+def _sets_default_device(mode: object) -> bool:
     """Whether a TorchFunctionMode is just that of `torch.device` or `set_default_device`."""
     return type(mode).__module__ == "torch.utils._device"
 
 
 def step_recorder() -> Any:
     """The innermost TorchFunctionMode if it is ours, which records a step. Otherwise None."""
-    if is_compiling() or not has_function_mode():
+    if is_compiling() or not torch._C._is_torch_function_mode_enabled():
         return None
-    mode = torch.overrides._get_current_function_mode()
+    mode = overrides._get_current_function_mode()
     return mode if getattr(mode, "records_kernels", False) is True else None
 
 

@@ -33,6 +33,11 @@ def ordinary(*tensors: Tensor | None) -> bool:
     return True
 
 
+def is_strided(x: Any) -> bool:
+    """True for a dense CPU tensor of no subclass, or for a compiler's stand-in for one."""
+    return type(x) in _PLAIN_TYPES and x.is_cpu and x.layout is torch.strided and not x.is_nested
+
+
 def recorded(*tensors: Tensor | None) -> bool:
     """Whether autograd follows what is done with these tensors."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

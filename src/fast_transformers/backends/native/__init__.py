@@ -6,70 +6,39 @@ from typing import Any
 
 import torch
 
-from ..calls import KMeans
+from ..._support.torch_internals.tracing import constant_when_compiling
 from . import _library, _scan, _softmax
 from ._arguments import packed_calls
 from ._convolution import convolution, convolution_backward
 from ._dense import (
-    FEW_ROWS,
     activate,
     activate_backward,
     linear,
+    linear_backward,
     norm,
     norm_backward,
     outruns_torch,
     torch_is_tuned,
 )
-from ._plan import Plan, record_plan
+from ._library import launches
 from ._program import ADDRESS, SCRATCH, SIZES, STRIDES, Patch, Program, run_kernel
 from ._rotary import rotate
 from ._scan import scan, scan_backward
 from ._selection import hash_bits, kmeans, top_keys
 from ._softmax import softmax, softmax_backward
 
-__all__ = [
-    "ADDRESS",
-    "FEW_ROWS",
-    "LONGEST",
-    "SCRATCH",
-    "SERVES",
-    "SIZES",
-    "STRIDES",
-    "Patch",
-    "Plan",
-    "Program",
-    "activate",
-    "activate_backward",
-    "convolution",
-    "convolution_backward",
-    "hash_bits",
-    "instruction_set",
-    "kmeans",
-    "linear",
-    "norm",
-    "norm_backward",
-    "outruns_torch",
-    "packed_calls",
-    "record_plan",
-    "refusal",
-    "rotate",
-    "run_kernel",
-    "scan",
-    "scan_backward",
-    "softmax",
-    "softmax_backward",
-    "top_keys",
-    "torch_is_tuned",
-    "unavailable",
-]
-
 SERVES = {"softmax": _softmax.SERVES, "scan": _scan.SERVES}
 LONGEST = 2**31 - 2**10  # Positions travel in 32-bit lanes, a whole tile at a time.
 
 
-@cache
+@constant_when_compiling
 def unavailable() -> str | None:
     """Why the kernels cannot run here, or None if they can."""
+    return _unavailable()
+
+
+@cache
+def _unavailable() -> str | None:
     try:
         _library.active()
     except _library.Unavailable as error:
@@ -101,7 +70,6 @@ def refusal(call: Any) -> str | None:
     if reason := unavailable():
         _warn_once(reason)
         return reason
-    length = first.shape[2] if isinstance(call, KMeans) else getattr(call, "k", first).shape[1]
-    if max(length, first.shape[1]) > LONGEST:
+    if max(*first.shape, *getattr(call, "k", first).shape) > LONGEST:
         return f"it takes at most {LONGEST:,} positions"
     return None

@@ -1,16 +1,16 @@
-"""The layers around attention, for tensors (..., width) of one dtype whose shapes match.
+"""The calls of csrc/dense."""
 
-A dropout is its rate and an int32 seed, from which a backward pass draws the same mask again.
-"""
-
-from typing import Any, Literal
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..._support.autocast import without_autocast
 from ..._support.torch_internals.tensors import onednn_linear
-from ..._support.torch_internals.tracing import profiled
+from ..calls import Activate, Linear, Norm
 from . import _library
 
 FEW_ROWS = 32
@@ -18,9 +18,6 @@ _NARROWEST = 32  # With fewer inputs or outputs, tiles are mostly empty.
 _WORTH_PANELS = 1 << 21  # Multiplications. Below this, the call costs more than it saves.
 _WORTH_ONEDNN = 1 << 24  # Likewise.
 _ROWS_PER_SUM, _MOST_SUMS = 64, 256  # For the gradients of a norm's weight and bias.
-
-_Dropout = tuple[float, Tensor] | None
-_Route = Literal["kernel", "onednn", "torch"]
 
 
 def torch_is_tuned(dtype: torch.dtype) -> bool:
@@ -34,8 +31,8 @@ def torch_is_tuned(dtype: torch.dtype) -> bool:
     return _library.is_intel() and (dtype is torch.float32 or build.has_pair_dots)
 
 
-def _route(x: Tensor, weight: Tensor) -> _Route:
-    """Who multiplies these fastest on this processor."""
+def _route(x: Tensor, weight: Tensor) -> str:
+    """Who multiplies these fastest on this processor: "kernel", "onednn" or "torch"."""
     outputs, width = weight.shape
     rows, dtype = x.numel() // width, x.dtype
     if rows <= FEW_ROWS:
@@ -64,98 +61,74 @@ def _table(x: Tensor | None) -> Tensor | None:
     return x if x is None or x.dim() == 2 else x.reshape(-1, x.shape[-1])
 
 
-def _empty_activated(x: Tensor, width: int, activation: str) -> Tensor:
-    return x.new_empty((*x.shape[:-1], width // 2 if activation == "swiglu" else width))
-
-
-def _run_rowwise(kernel: str, dropout: _Dropout, **fields: Any) -> None:
-    rate, seed = dropout or (0.0, 0)
-    _library.active().run(kernel, dropout=rate, seed=int(seed), **fields)
-
-
-@profiled
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none"
-) -> Tensor:
-    """activation(x Wᵀ + bias). x and W may have any strides."""
-    route = _route(x, weight)
+def linear(call: Linear) -> tuple[Tensor, ...]:
+    x, weight, bias, activation = call
+    route = _route(x, weight) if x.shape[-1] and len(weight) else "torch"
     if route == "kernel":
-        y = _empty_activated(x, weight.shape[0], activation)
+        (y,) = call.empty_results()
         _library.active().run(
             "linear", x=_table(x), weight=weight, bias=bias, y=_table(y), activation=activation
         )
-        return y
-    # Detached, because autograd forbids changing a view in place that was made without it.
-    y = (onednn_linear if route == "onednn" else functional.linear)(x, weight, bias).detach()
-    if activation == "relu":  # oneDNN's own would turn NaN into 0.
-        return y.relu_()
-    return y if activation == "none" else activate(y, None, activation, None)
+        return (y,)
+    with without_autocast(x):
+        # Detached, because autograd forbids changing a view in place that was made without it.
+        y = (onednn_linear if route == "onednn" else functional.linear)(x, weight, bias).detach()
+    if activation == "none":
+        return (y.contiguous(),)
+    return activate(Activate(y, None, None, activation, 0.0))
 
 
-@profiled
-def activate(x: Tensor, residual: Tensor | None, activation: str, dropout: _Dropout) -> Tensor:
-    """residual + dropout(activation(x))."""
-    y = _empty_activated(x, x.shape[-1], activation)
-    tables = {"x": _table(x), "residual": _table(residual), "y": _table(y)}
-    _run_rowwise("activate", dropout, activation=activation, **tables)
-    return y
+def linear_backward(call: Linear, results: object, *wanted: Any) -> list[Tensor]:
+    return call.gradients(linear, *wanted)
 
 
-@profiled
-def activate_backward(x: Tensor, gradient: Tensor, activation: str, dropout: _Dropout) -> Tensor:
-    """The gradient of x, given that of `activate`."""
-    x_gradient = x.new_empty(x.shape)
-    tables = {"x": _table(x), "y_gradient": _table(gradient), "x_gradient": _table(x_gradient)}
-    _run_rowwise("activate_backward", dropout, activation=activation, **tables)
-    return x_gradient
+def _run_activation(kernel: str, call: Activate, **tables: Tensor | None) -> None:
+    _library.active().run(
+        kernel,
+        seed=0 if call.seed is None else int(call.seed),
+        dropout=call.dropout,
+        activation=call.activation,
+        **{name: _table(x) for name, x in tables.items()},
+    )
 
 
-@profiled
-def norm(
-    x: Tensor,
-    update: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    centred: bool,
-    dropout: _Dropout,
-    total: Tensor | None = None,
-) -> Tensor:
-    """LayerNorm if `centred`, else RMSNorm, of x + dropout(update). `total` receives that sum."""
-    y = x.new_empty(x.shape)
-    tables = {"x": _table(x), "update": _table(update), "total": _table(total), "y": _table(y)}
-    _run_rowwise("norm", dropout, weight=weight, bias=bias, eps=eps, centred=centred, **tables)
-    return y
+def activate(call: Activate) -> tuple[Tensor, ...]:
+    (y,) = call.empty_results()
+    _run_activation("activate", call, x=call.x, residual=call.addend, y=y)
+    return (y,)
 
 
-@profiled
+def activate_backward(
+    call: Activate, results: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]
+) -> list[Tensor]:
+    found = call.x.new_empty(call.x.shape)
+    _run_activation("activate_backward", call, x=call.x, y_gradient=gradients[0], x_gradient=found)
+    return [found]
+
+
+def norm(call: Norm) -> tuple[Tensor, ...]:
+    (y,) = call.empty_results()
+    tables = {"x": _table(call.x), "update": _table(call.update), "y": _table(y)}
+    _library.active().run("norm", **call._asdict() | tables)
+    return (y,)
+
+
 def norm_backward(
-    total: Tensor,
-    weight: Tensor | None,
-    gradient: Tensor,
-    eps: float,
-    centred: bool,
-    dropout: _Dropout,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of x, update, weight and bias, given that of `norm`."""
-    x_gradient, width = total.new_empty(total.shape), total.shape[-1]
-    update_gradient = total.new_empty(total.shape) if dropout else None
-    tasks = min(total.numel() // width // _ROWS_PER_SUM + 1, _MOST_SUMS)
-    sums = total.new_empty((2, tasks, width), dtype=torch.float32)
-    _run_rowwise(
+    call: Norm, results: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]
+) -> list[Tensor]:
+    x, width = call.x, call.x.shape[-1]
+    x_gradient, tasks = x.new_empty(x.shape), x.numel() // width // _ROWS_PER_SUM + 1
+    sums = x.new_empty((2, min(tasks, _MOST_SUMS), width), dtype=torch.float32)
+    _library.active().run(
         "norm_backward",
-        dropout,
-        total=_table(total),
-        weight=weight,
-        y_gradient=_table(gradient),
+        x=_table(x),
+        weight=call.weight,
+        y_gradient=_table(gradients[0]),
         x_gradient=_table(x_gradient),
-        update_gradient=_table(update_gradient),
         weight_gradients=sums[0],
         bias_gradients=sums[1],
-        eps=eps,
-        centred=centred,
+        eps=call.eps,
+        centred=call.centred,
     )
-    weight_gradient, bias_gradient = (part.sum(0).to(total.dtype) for part in sums)
-    if update_gradient is None:
-        update_gradient = x_gradient
-    return x_gradient, update_gradient, weight_gradient, bias_gradient
+    found = zip((x_gradient, sums[0].sum(0), sums[1].sum(0)), call, strict=False)
+    return [gradient.to(like.dtype) for gradient, like in compress(found, needed)]  # type: ignore[union-attr]

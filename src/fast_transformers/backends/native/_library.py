@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import sys
+import threading
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,14 @@ INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _OUT_OF_MEMORY = 1
 _WITH_BFLOAT16 = 3
 _STALE = "The native kernels are of another version. Reinstall the package."
+
+
+class _Launches(threading.local):
+    count = 0
+
+
+#: How many kernels this thread has run.
+launches = _Launches()
 
 
 class Unavailable(Exception):
@@ -83,12 +92,10 @@ class Build:
         return self._layouts[kernel]
 
     def run(self, kernel: str, /, **fields: Any) -> None:
-        """Calls a kernel with every field of its struct but `threads`, which is torch's count.
-
-        A `plan` among the fields supplies those that are missing.
-        """
+        """Calls a kernel with every field of its struct but `threads`, which is torch's count."""
         fields["threads"] = torch.get_num_threads()
-        packed = (fields.get("plan") or self.layout(kernel)).pack(fields)
+        launches.count += 1
+        packed = self.layout(kernel).pack(fields)
         status = getattr(self._library, "ft_" + kernel)(packed, len(packed))
         if status == _OUT_OF_MEMORY:
             raise MemoryError(f"The native {kernel} kernel could not allocate its working memory.")

@@ -29,7 +29,7 @@ class Program:
         self, calls: Sequence[tuple[str, Mapping[str, Any], Sequence[Patch]]], scratch_bytes: int
     ) -> None:
         self._build, self._threads = _library.active(), torch.get_num_threads()
-        words, patched = array("q"), []
+        words, patched = array("q"), array("q")
         for kernel, fields, patches in calls:
             layout = self._build.layout(kernel)
             packed, offsets = layout.pack(fields), layout.offsets(fields)
@@ -40,12 +40,11 @@ class Program:
             for name, word, constant, value in patches:
                 place = start + offsets[name] // words.itemsize + word
                 words[place] = constant
-                patched.append((place, value))
-        self._fields = {
-            "calls": torch.frombuffer(words, dtype=torch.int64),
-            "patches": torch.tensor(patched, dtype=torch.int64, device="cpu"),
-            "scratch_bytes": scratch_bytes,
-        }
+                patched.extend((place, value))
+        self._arrays = words, patched  # The fields point into them.
+        calls_at, patches_at = words.buffer_info()[0], patched.buffer_info()[0]
+        self._fields = {"calls": calls_at, "words": len(words), "scratch_bytes": scratch_bytes}
+        self._fields |= {"patches": patches_at, "patch_words": len(patched)}
 
     def is_current(self) -> bool:
         """Whether the kernels and the number of threads are still those that it was made for."""
@@ -53,5 +52,5 @@ class Program:
 
     @profiled
     def replay(self, values: list[int]) -> None:
-        given = torch.frombuffer(array("q", values), dtype=torch.int64)
-        self._build.run("replay", values=given, **self._fields)
+        given = array("q", values)
+        self._build.run("replay", values=given.buffer_info()[0], **self._fields)

@@ -2,25 +2,16 @@
 
 from ._autograd import differentiate, flagged
 from ._convolution import convolution, convolution_backward
-from ._dense import activate, norm, swiglu
+from ._dense import (
+    ACTIVATIONS,
+    activate,
+    activate_backward,
+    linear,
+    linear_backward,
+    norm,
+    norm_backward,
+    swiglu,
+)
 from ._scan import scan, scan_backward
 from ._selection import hash_bits, kmeans, top_keys
 from ._softmax import softmax, softmax_backward, softmax_weights
-
-__all__ = [
-    "activate",
-    "convolution",
-    "convolution_backward",
-    "differentiate",
-    "flagged",
-    "hash_bits",
-    "kmeans",
-    "norm",
-    "scan",
-    "scan_backward",
-    "softmax",
-    "softmax_backward",
-    "softmax_weights",
-    "swiglu",
-    "top_keys",
-]

@@ -1,15 +1,15 @@
-"""The layers around attention, for whatever the native kernels of the same names cannot do.
-
-A dropout is its rate and an int32 seed. Both back ends draw the same mask from it.
-"""
+"""The work around attention. Dropout draws the same mask from a seed as the native kernel does."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..calls import DROPOUT_BITS, accumulation_dtype
+from ..._support.autocast import without_autocast
+from ..calls import DROPOUT_BITS, Activate, Linear, Norm
+from ._autograd import differentiate
 from ._dropout import random_bits
 
 
@@ -19,7 +19,7 @@ def swiglu(x: Tensor) -> Tensor:
     return functional.silu(gate) * value
 
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -29,26 +29,37 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def activate(
-    x: Tensor, residual: Tensor | None, activation: str, dropout: tuple[float, Tensor] | None
-) -> Tensor:
-    """residual + dropout(activation(x)), rounded once."""
-    y = _ACTIVATIONS[activation](x.float())
-    if dropout:
-        (rate, seed), width = dropout, y.shape[-1]
+def linear(call: Linear) -> tuple[Tensor]:
+    with without_autocast(call.x):
+        y = ACTIVATIONS[call.activation](functional.linear(call.x, call.weight, call.bias))
+    return (y.contiguous(),)
+
+
+def linear_backward(call: Linear, results: object, *wanted: Any) -> list[Tensor]:
+    return call.gradients(linear, *wanted)
+
+
+def activate(call: Activate) -> tuple[Tensor]:
+    y = ACTIVATIONS[call.activation](call.x.float())
+    if call.seed is not None:
+        seed, rate, width = call.seed, call.dropout, y.shape[-1]
         rows = torch.arange(y.numel() // width, device=y.device).view(*y.shape[:-1], 1)
         bits = random_bits(seed, seed.new_zeros(()), rows, torch.arange(width, device=y.device))
         y = y * (bits >= round(rate * (1 << DROPOUT_BITS))) * (1 / (1 - rate))
-    return (y if residual is None else residual + y).to(x.dtype)
+    return ((y if call.addend is None else call.addend + y).to(call.x.dtype).contiguous(),)
 
 
-def norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool
-) -> Tensor:
-    """LayerNorm if `centred`, else RMSNorm, which has no bias."""
-    if centred:
-        return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
-    # Written out, since torch's own changes a tensor in place that a selective checkpoint may keep.
-    wide = x.to(accumulation_dtype(x.dtype))
-    y = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
-    return (y if weight is None else y * weight).to(x.dtype)
+def norm(call: Norm) -> tuple[Tensor]:
+    x = call.x.float() if call.update is None else call.x.float() + call.update
+    x = x - x.mean(-1, keepdim=True) if call.centred else x
+    y = x * (x.square().mean(-1, keepdim=True) + call.eps).rsqrt()
+    y = y if call.weight is None else y * call.weight
+    return ((y if call.bias is None else y + call.bias).to(call.x.dtype).contiguous(),)
+
+
+def activate_backward(call: Activate, results: object, *wanted: Any) -> list[Tensor]:
+    return differentiate(activate, call, *wanted)
+
+
+def norm_backward(call: Norm, results: object, *wanted: Any) -> list[Tensor]:
+    return differentiate(norm, call, *wanted)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, pad
 
+from ..._masks.pattern import Pattern, boundaries
 from ...events import AttentionEvent
 from ...functional import softmax_attention
 from ...functional.checks import fold_scale
 from ...functional.softmax import softmax_weights
 from ...functional.weights import repeat_heads, weighted_values
 from ...masking import BaseMask, FullMask, TriangularCausalMask
-from ._pattern import Pattern, as_matrix, boundaries, simplified
+from ._masks import simplified
 
 
 class Scores(NamedTuple):
@@ -107,8 +108,7 @@ def _exact(
         key_mask = None if key_mask is None else key_mask.reshape(1, -1)
         limits = boundaries(pattern.starts)
     elif pattern.starts is not None:
-        sequence = pattern.starts.cumsum(1)[:, None]
-        same = sequence[..., None] == sequence[..., None, :]
+        same = Pattern(starts=pattern.starts).matrix(q.shape[1], k.shape[1], q.device)
         if mask is None:
             mask = same
         else:
@@ -176,5 +176,6 @@ def _attn_mask(pattern: Pattern, queries: int, keys: int, device: torch.device) 
             return FullMask(queries, keys, device=device)
         if queries == keys:
             return TriangularCausalMask(keys, device=device)
-    matrix = as_matrix(pattern, queries, keys, device)
+    matrix = Pattern(*pattern[:3]).matrix(queries, keys, device)
+    matrix = matrix if pattern.mask is None else matrix & pattern.mask
     return FullMask(matrix[0, 0] if matrix.shape[:2] == (1, 1) else matrix)

@@ -1,4 +1,4 @@
-"""The masks that a switched model builds, and how the attention reads them."""
+"""The masks that a switched model builds, and the one reader of any mask of transformers."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import masking_utils
 
+from ..._masks.pattern import Pattern, as_bools, find_in_rows, find_pattern
 from ..._support.torch_internals.modes import as_plain_tensors, map_instances
-from ._pattern import Pattern, find_pattern, marked_starts
+from ..._support.values import can_read, require
 
-_METADATA = ("__get__", "size", "dim", "stride", "storage_offset")
+_METADATA = ("__get__", "__set__", "size", "dim", "stride", "storage_offset")
 
 
 class PatternMask(Tensor):
@@ -26,7 +28,7 @@ class PatternMask(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.contiguous:
+        if func is Tensor.contiguous or func is Tensor.detach:  # A checkpoint detaches its inputs.
             return args[0]
         if func.__name__ in _METADATA:
             with as_plain_tensors():
@@ -74,7 +76,7 @@ def _requested_pattern(request: dict[str, Any]) -> Pattern | None:
     rule = request.get("mask_function", masking_utils.causal_mask_function)
     if rule in (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function):
         pattern = Pattern(rule is masking_utils.causal_mask_function, offset)
-    elif found := find_pattern(rows, queries, keys, offset):
+    elif found := find_in_rows(rows, queries, keys, offset):
         pattern = found
     else:
         return None
@@ -128,3 +130,50 @@ def _sequence_starts(q: Tensor, k: Tensor, extras: dict[str, Any]) -> Tensor | N
             "tokens in the cache."
         )
     return marked_starts(q, None, limits)
+
+
+def allowed_by(mask: Tensor) -> Tensor:
+    """Bool: what a ready-made matrix does not block."""
+    return mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask.bool()
+
+
+def simplified(pattern: Pattern, queries: int, keys: int) -> Pattern:
+    """A ready-made matrix as bool if all it does is block, and as structure if it is causal."""
+    mask = pattern.mask
+    if mask is None or not mask.numel():
+        return pattern
+    mask = as_bools(mask, torch.finfo(mask.dtype).min if mask.is_floating_point() else 0)
+    if pattern.own_keys and mask.shape[1:] == (1, queries, keys):
+        # Only the mask tells how much of a static cache is written.
+        found = find_pattern(mask, None)
+        if found is not None and found.causal and found.window is None and found.starts is None:
+            return found._replace(starts=pattern.starts, own_keys=True)
+    return pattern._replace(mask=mask)
+
+
+def starts_of(labels: Tensor, step: int = 0) -> Tensor:
+    """Bool (N,L): True at each row's first token, and where the labels do not rise by `step`."""
+    return pad(labels.diff() != step, (1, 0), value=True)
+
+
+def if_packed(starts: Tensor | None) -> Tensor | None:
+    """None if it can be seen that no row holds two sequences."""
+    return None if starts is None or (can_read(starts) and not starts[:, 1:].any()) else starts
+
+
+def marked_starts(x: Tensor, seq_idx: Tensor | None, limits: Tensor | None) -> Tensor | None:
+    """Bool (N,L) for x (N,L,...), if `seq_idx` or `cu_seq_lens_q` puts two sequences in a row."""
+    if seq_idx is None and limits is None:
+        return None
+    batch, length = x.shape[:2]
+    starts = starts_of(x.new_zeros(batch, length))
+    if seq_idx is not None:
+        if seq_idx.shape not in ((batch, length), (1, length)):
+            raise ValueError(f"seq_idx is {tuple(seq_idx.shape)}, but must be {batch, length}.")
+        starts = starts | starts_of(seq_idx)
+    if limits is not None:
+        rises = (limits[0] == 0) & (limits[-1] == batch * length) & (limits.diff() >= 0).all()
+        require(rises, "cu_seq_lens_q must rise from 0 to the number of tokens.", ValueError)
+        places = torch.arange(batch * length, device=x.device).view(batch, length)
+        starts = starts | torch.isin(places, limits.to(x.device))
+    return if_packed(starts)

@@ -12,16 +12,20 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils import output_capturing
 
-from ..._support.torch_internals.modules import has_hooks
+from ..._routes.first_pass import FirstPass
+from ..._routes.route import Route, Routes
+from ..._support.names import names_in
+from ..._support.options import check_is_module
+from ..._support.torch_internals.tracing import inside_compiled_call, never_starts_a_graph
 from ...attention_registry import AttentionRegistry
 from ...builders import AttentionBuilder
-from ..routes import Routes
 from ._attend import Scores, attend
+from ._attention import wants_weights
 from ._masks import build_mask, read_pattern
-from .delta import DeltaLayer, is_delta_layer
-from .recurrent import StrictPacking, is_recurrent_stack
+from ._mixers import Mixer, is_mixer
+from ._packing import StrictPacking, is_recurrent_stack
+from ._table import INTERFACE
 
 _IMPLEMENTATION = "fast_transformers"
 # Arguments with which some models change what attention computes.
@@ -87,7 +91,8 @@ def use_attention(model: _Model, name: str, **options: Any) -> _Model:
     Returns:
         `model`.
     """
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    check_is_module(model)
+    modules = list(model.modules())
     models = [module for module in modules if isinstance(module, PreTrainedModel)]
     if not models:
         raise TypeError(f"model is a {type(model).__name__}, but must be a PreTrainedModel.")
@@ -99,12 +104,22 @@ def use_attention(model: _Model, name: str, **options: Any) -> _Model:
                 f"{type(part).__name__} does not use transformers' AttentionInterface, so its "
                 "attention cannot be switched."
             )
+    layers = list(filter(_asks_the_interface, modules))
+    if not layers:
+        raise ValueError(
+            f"{type(model).__name__} has no attention layer that uses transformers' "
+            "AttentionInterface, so nothing would change. For speed alone, call accelerate."
+        )
     routes = Routes()  # They stay, and rest while the model is switched back.
+    for layer in layers:
+        if hasattr(layer, "config"):
+            route = routes.add(_Repeatable, layer)
+            route.settings.start(before=route.setting())
     for stack in filter(is_recurrent_stack, modules):
         switched = partial(_is_switched, stack)
         routes.add(StrictPacking, stack, switched)
-        for layer in filter(is_delta_layer, stack.modules()):
-            routes.add(DeltaLayer, layer, switched)
+        for layer in filter(is_mixer, stack.modules()):
+            routes.add(Mixer, layer, switched)
     # The choice of attention is kept in the config, which other models may share.
     copies: dict[int, Any] = {}
     for module in modules:
@@ -120,6 +135,36 @@ def use_attention(model: _Model, name: str, **options: Any) -> _Model:
             choice.in_encoder = type(part).__name__.endswith("Encoder") and not crosses
         part.set_attn_implementation(_IMPLEMENTATION)
     return model
+
+
+def _asks_the_interface(module: nn.Module) -> bool:
+    methods = (x for kind in type(module).__mro__[:-2] for x in vars(kind).values())
+    is_model = isinstance(module, PreTrainedModel)
+    return not is_model and any(inspect.isfunction(x) and INTERFACE in names_in(x) for x in methods)
+
+
+class _Repeatable(Route):
+    """Gives a recomputation the attention of its first pass, if the model was switched since."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.settings: FirstPass[tuple[str, Any]] = FirstPass()
+
+    def setting(self) -> tuple[str, Any]:
+        return self.module.config._attn_implementation, vars(self.module).get("_fast_attention")
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        implementation, choice = first = self.settings.same(now := self.setting())
+        if first == now:
+            return self.stock(*args, **kwargs)
+        twin = copy.copy(self.module)
+        twin.config, twin._fast_attention = copy.copy(twin.config), choice
+        twin.config._attn_implementation_internal = implementation
+        return twin.forward(*args, **kwargs)
+
+    @never_starts_a_graph
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self.stock if inside_compiled_call() else self.run)(*args, **kwargs)
 
 
 def _is_switched(stack: Any) -> bool:
@@ -175,17 +220,7 @@ def _attention(
     attention = choice.prepared(q, module.training, dropout)
     scale = None if choice.options.get("softmax_temp") else scaling
     scores = Scores(scale, extras.get("softcap"), position_bias, extras.get("s_aux"))
-    return attend(attention, q, k, v, pattern, scores, _wants_weights(module, extras))
-
-
-def _wants_weights(module: nn.Module, extras: dict[str, Any]) -> bool:
-    by_default = getattr(getattr(module, "config", None), "output_attentions", False)
-    if extras.get("output_attentions", by_default):
-        return True
-    # Not every model passes the flag down. All collect the weights with hooks.
-    collector: Any = output_capturing._active_collector
-    collected = collector.get() if has_hooks(module) else None
-    return any(name.endswith("attentions") for name in collected or ())
+    return attend(attention, q, k, v, pattern, scores, wants_weights(module, extras))
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)

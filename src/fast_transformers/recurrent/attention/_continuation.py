@@ -6,13 +6,14 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..._layers.cache import extend, last
 from ..._layers.masks import Masks
+from ..._replay.cache import extend, last
 from ...attention.context import Context
 from ...feature_maps.base import FeatureMap
 from ...functional import delta_attention, linear_attention
 from ...functional.convolution import short_convolution
-from ...functional.padding import padding_first
+from ...functional.padding import padding_first, spanned
+from ._features import carried
 
 State: TypeAlias = list[Tensor]
 
@@ -32,6 +33,7 @@ class Continuation(Context):
         self._unread = [] if state is None else list(state)
         self._front: State = []
         self._back: State = []
+        self._features: State = []
 
     def next_state(self) -> State:
         if self._unread:
@@ -62,7 +64,8 @@ class Continuation(Context):
 
     def _linear(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         y, sums = self._go_on(linear_attention, self._take(2), q, k, v, causal=True, **options)
-        self._front += sums
+        self._front += [*sums, *self._features]
+        self._features = []
         return y
 
     def _delta(self, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, **options: Any) -> Tensor:
@@ -77,9 +80,13 @@ class Continuation(Context):
         self._back.insert(0, past)
         return y
 
-    def _draw(self, feature_map: FeatureMap, device: torch.device) -> None:
+    def _drawn(self, feature_map: FeatureMap, q: Tensor) -> FeatureMap:
+        """Its features follow the two sums."""
         if self._given is None:
-            super()._draw(feature_map, device)
+            super()._drawn(feature_map, q)
+        feature_map, self._features, read = carried(feature_map, self._unread[2:], q.shape[0])
+        del self._unread[2 : 2 + read]
+        return feature_map
 
     def _for_listeners(self, weights: Tensor) -> Tensor:
         return weights.squeeze(2) if self._is_step else weights
@@ -94,14 +101,14 @@ class Continuation(Context):
             return self._read(q, cache, causal=False, **options)
         options["window"] = window
         cache = joined = self._extended(k, v, None)
-        # Where distance counts, padding must not stand between real tokens.
+        # Where distance counts, a hole does, as in a parallel pass. Padding at either end does not.
         distance_counts = window is not None or options.get("alibi") is not None
         if real is not None and distance_counts:
-            cache = _padding_first(joined)
+            cache = _ends_first(joined, spanned(real))
         if real is None or not distance_counts or self._given is None:
             y = self._read(q, joined, **options)
         else:
-            order = padding_first(real)[:, :, None, None]
+            order = padding_first(spanned(real))[:, :, None, None]
             y = self._read(q.take_along_dim(order, 1), cache, **options)
             y = y.take_along_dim(order.argsort(1), 1)
         if kept is not None:  # Copies, since views would keep the whole prompt alive.
@@ -139,8 +146,11 @@ def _all_real(cache: Tensor) -> Tensor:
     return torch.ones(cache.shape[0], cache.shape[2], dtype=torch.bool, device=cache.device)
 
 
-def _padding_first(cache: State) -> State:
+def _ends_first(cache: State, span: Tensor) -> State:
+    """Moves to the front whatever lies outside the `span` of the newest positions."""
     keys, values, real = cache
-    order = padding_first(real)
+    order = padding_first(
+        torch.nn.functional.pad(span, (real.shape[1] - span.shape[1], 0), value=True)
+    )
     moved = [x.take_along_dim(order[:, None, :, None], dim=2) for x in (keys, values)]
     return [*moved, real.gather(1, order)]

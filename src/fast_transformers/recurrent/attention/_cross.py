@@ -1,43 +1,52 @@
 """Attention from one token to a memory that stays the same."""
 
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..._layers.masks import MaskLike, Masks, is_unspecified, padding_mask
+from ..._layers.lengths import padding_mask
+from ..._layers.mask_objects import MaskLike, is_unspecified
+from ..._layers.masks import Masks
 from ...attention import Context, FullAttention, InnerAttention, LinearAttention
 from ...feature_maps.base import FeatureMap
 from ...functional import linear_attention
 from ..steps import PADDING, check_batch, check_token, real_tokens, with_padding
 from ..twin import twin_of
 from ._continuation import State
+from ._features import carried
 
 
 class _Memory(Context):
     """Linear attention leaves the memory's sums here, or reads those that an earlier call left."""
 
-    def __init__(self, real: Tensor | None, is_step: bool, sums: State | None = None) -> None:
+    def __init__(self, real: Tensor | None, is_step: bool, state: State | None = None) -> None:
         super().__init__(Masks(False, real, None))
-        self._is_step, self.sums = is_step, sums
+        self._is_step, state = is_step, state or []
+        self.sums, self.features = list(state[:2]), list(state[2:])
 
     def _for_listeners(self, weights: Tensor) -> Tensor:
         return weights.squeeze(2).transpose(1, 2) if self._is_step else weights
 
-    def _draw(self, feature_map: FeatureMap, device: torch.device) -> None:
-        if self.sums is None:
-            super()._draw(feature_map, device)
+    def _drawn(self, feature_map: FeatureMap, q: Tensor) -> FeatureMap:
+        if not self.sums:
+            super()._drawn(feature_map, q)
+        feature_map, self.features, _ = carried(feature_map, self.features, q.shape[0])
+        return feature_map
 
     def _linear(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-        if self.sums is not None:
-            return super()._linear(q, k, v, state=self.sums, **options)
-        y, sums = linear_attention(q, k, v, return_state=True, **self._tokens(), **options)
-        self.sums = list(sums)
+        if self.sums:
+            state = self.sums[0].transpose(2, 3), self.sums[1]
+            return super()._linear(q, k, v, state=state, **options)
+        y, (sums, norms) = linear_attention(q, k, v, return_state=True, **self._tokens(), **options)
+        self.sums = [sums.transpose(2, 3), norms]
         return y
 
 
 class _RecurrentCross(InnerAttention):
     _step_helpers = (_Memory,)
+    #: The output and the state for (queries, keys, values, key_lengths, state, is_step).
+    _read: Callable[..., tuple[Tensor, State]]
 
     def forward(  # type: ignore[override]
         self,
@@ -62,17 +71,6 @@ class _RecurrentCross(InnerAttention):
     ) -> tuple[Tensor, State]:
         """The steps for queries (N, L, H, E) at once."""
         return self._read(queries, keys, values, key_lengths, state, False)
-
-    def _read(
-        self,
-        queries: Tensor,
-        keys: Tensor | None,
-        values: Tensor | None,
-        key_lengths: MaskLike,
-        state: State | None,
-        is_step: bool,
-    ) -> tuple[Tensor, State]:
-        raise NotImplementedError
 
 
 @twin_of(FullAttention, "cross")
@@ -113,7 +111,10 @@ class RecurrentCrossFullAttention(_RecurrentCross, FullAttention):
 
 @twin_of(LinearAttention, "cross")
 class RecurrentCrossLinearAttention(_RecurrentCross, LinearAttention):
-    """The state is [Σ v φ(k)ᵀ (N, H, D, F), Σ φ(k) (N, H, F)]; key_lengths is read only once."""
+    """The state is [Σ v φ(k)ᵀ (N, H, D, F), Σ φ(k) (N, H, F)], then any random features.
+
+    key_lengths is read only once.
+    """
 
     def _read(
         self,
@@ -126,18 +127,14 @@ class RecurrentCrossLinearAttention(_RecurrentCross, LinearAttention):
     ) -> tuple[Tensor, State]:
         if state is None:
             keys, values = _memory(keys, values)
-            context = _Memory(padding_mask(key_lengths, keys, "key_lengths"), is_step)
-            y = self.attend(queries, keys, values, context)
-            assert context.sums is not None
-            return y, [context.sums[0].transpose(2, 3), context.sums[1]]
-        check_batch(state, queries)
-        sums, norms = state
-        # No further keys: the queries only read the sums.
-        batch, heads, width, _ = sums.shape
-        k = queries.new_empty(batch, 0, heads, queries.shape[3])
-        v = queries.new_empty(batch, 0, heads, width)
-        context = _Memory(None, is_step, [sums.transpose(2, 3), norms])
-        return self.attend(queries, k, v, context), [sums, norms]
+            real = padding_mask(key_lengths, keys, "key_lengths")
+        else:  # No further keys: the queries only read the sums.
+            check_batch(state, queries)
+            batch, heads, width, _ = state[0].shape
+            keys = queries.new_empty(batch, 0, heads, queries.shape[3])
+            values, real = queries.new_empty(batch, 0, heads, width), None
+        context = _Memory(real, is_step, state)
+        return self.attend(queries, keys, values, context), [*context.sums, *context.features]
 
 
 def _memory(keys: Tensor | None, values: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._layers.dense import project
-from ..._layers.masks import MaskLike
+from ..._layers.mask_objects import MaskLike
 from ..._layers.projections import Projections, gate_inputs
 from ...attention import AttentionLayer
 from ...functional.rotary import token_positions
@@ -52,6 +52,7 @@ class RecurrentAttentionLayer(Projections):
         """The steps for (N, L, d_model) tensors at once."""
         self._check_sequences(queries=queries, keys=keys, values=values)
         real = real_tokens(length_mask, queries)
+        queries, keys, values = self._tamed((queries, real), (keys, real), (values, real))
         q = self._project_queries(queries)
         k, v = self._project_memory(keys, values)
         if self.rotary:
@@ -118,4 +119,5 @@ class RecurrentCrossAttentionLayer(Projections):
             option = "rotary" if self.rotary else "causal"
             raise ValueError(f"{option} is for self attention, not RecurrentCrossAttentionLayer.")
         self._check_sequences(keys=keys, values=values)
-        return *self._fit_heads(*self._project_memory(keys, values)), key_lengths
+        memory = self._tamed((keys, key_lengths), (values, key_lengths))
+        return *self._fit_heads(*self._project_memory(*memory)), key_lengths

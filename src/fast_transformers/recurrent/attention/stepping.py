@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._layers.masks import MaskLike
+from ..._layers.mask_objects import MaskLike
 from ...attention import InnerAttention
 from ...attention_registry import AttentionRegistry, RecurrentAttentionRegistry
 from ..steps import check_batch, check_token, real_tokens, state_or_memory

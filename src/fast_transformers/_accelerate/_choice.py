@@ -1,0 +1,165 @@
+"""Which route each module of a model gets."""
+
+import inspect
+from contextlib import suppress
+from functools import cache
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._routes.route import Route, is_patched
+from .._routes.torch_layers import DecoderLayer, Dense, EncoderLayer, MultiHead
+from .._routes.watch import WATCHED_NAMES, Unwatched, Watched
+from .._support.names import names_in
+from .._support.torch_internals.modules import is_compiled_module
+from ..backends import native
+from ._handle import Acceleration
+
+_PACKAGE = __name__.partition(".")[0]
+_LAYERS: dict[type, type[Route]] = {
+    nn.MultiheadAttention: MultiHead,
+    nn.TransformerEncoderLayer: EncoderLayer,
+    nn.TransformerDecoderLayer: DecoderLayer,
+}
+_PRODUCTS = "matmul", "bmm", "baddbmm", "addmm", "einsum", "conv1d", "conv2d", "conv3d"
+_CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
+
+
+def route_model(model: nn.Module, handle: Acceleration) -> None:
+    seen: set[nn.Module] = set()
+
+    def add(kind: type[Route] | None, module: nn.Module) -> None:
+        if kind is not None:
+            handle.routes.append(handle.add(kind, module))
+
+    def visit(module: nn.Module, watched: bool) -> None:
+        """`watched` says that the module's caller runs under the mode."""
+        if module in seen:
+            return
+        seen.add(module)
+        if reason := _reason_to_leave(module):
+            handle.left[type(module).__name__, reason] += 1
+            return
+        kind = _route_for(module)
+        if kind is not None and issubclass(kind, Dense) and _torch_multiplies_as_fast(module):
+            handle.left[type(module).__name__, "torch's products suit this processor"] += 1
+            kind = None
+        elif kind in (None, Watched) and (reason := _work_without_a_kernel(module)):
+            handle.left[type(module).__name__, reason] += 1
+        if kind is None and watched and not _passes_mode_on(module):
+            kind = Unwatched
+        add(kind, module)
+        if adapter := _adapter(module):
+            add(adapter.assistant_for(module), module)
+        for child in module.children():
+            # These routes do the work of their Linears, and can fuse it only with untouched ones.
+            if not (kind in _LAYERS.values() and isinstance(child, nn.Linear)):
+                visit(child, watched if kind is None else kind is Watched)
+
+    visit(model, watched=False)
+
+
+def _reason_to_leave(module: nn.Module) -> str | None:
+    if _is_ours(module):
+        return "it runs on our kernels already"
+    if isinstance(module, torch.jit.ScriptModule) or is_compiled_module(module):
+        return "it is compiled"
+    return None
+
+
+def _route_for(module: nn.Module) -> type[Route] | None:
+    kind: Any = type(module)
+    if is_patched(module):
+        return Watched
+    if kind.forward is nn.Module.forward:
+        return None
+    if kind.forward is nn.Linear.forward:
+        return Dense
+    if kind in _LAYERS:
+        return _LAYERS[kind]
+    calls = WATCHED_NAMES
+    if adapter := _adapter(module):
+        if route := adapter.route_for(module):
+            return route  # type: ignore[no-any-return]
+        calls |= {adapter.INTERFACE}
+    if calls & _names_reached(kind):
+        return Watched
+    # Unknown code may call attention under any name. But the mode would slow our own models down,
+    # and keep torch's encoder from stripping its padding.
+    known = _package(kind) in ("torch", "transformers")
+    return None if known or _holds_ours(module) or _is_encoder(module) else Watched
+
+
+def _passes_mode_on(module: nn.Module) -> bool:
+    """Whether the mode costs it less than a route would: it calls torch once, or not at all."""
+    if _holds_ours(module) or _is_encoder(module):
+        return type(module).forward is nn.Module.forward
+    return _package(type(module)) == "torch" or type(module).forward is nn.Module.forward
+
+
+def _is_encoder(module: nn.Module) -> bool:
+    return isinstance(module, nn.TransformerEncoder)
+
+
+def _torch_multiplies_as_fast(module: nn.Module) -> bool:
+    """Whether a route around this dense layer could only add its own cost."""
+    dtypes = {parameter.dtype for parameter in module.parameters()}
+    return not native.unavailable() and all(map(native.torch_is_tuned, dtypes))
+
+
+def _work_without_a_kernel(module: nn.Module) -> str | None:
+    """What takes time in a module's own forward, though no route does it."""
+    kind: Any = type(module)
+    names = {name.lower() for name in _names_reached(kind)}
+    if names & WATCHED_NAMES:
+        return None
+    if "softmax" in names and not any(x.endswith(("router", "topk")) for x in names):
+        return "it computes its attention, or another softmax, by hand"
+    has_matrix = any(x.dim() > 1 for x in module.parameters(recurse=False))
+    looks_up = "embedding" in type(module).__name__.lower()
+    if (
+        (has_matrix and not looks_up)
+        or not names.isdisjoint(_PRODUCTS)
+        or any("scan" in x for x in names)
+    ):
+        return "we have no kernel for what it computes"
+    return None
+
+
+def _package(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return _PACKAGE in map(_package, type(module).__mro__)
+
+
+def _holds_ours(module: nn.Module) -> bool:
+    return any(
+        _is_ours(child) or (isinstance(child, _CONTAINERS) and _holds_ours(child))
+        for child in module.children()
+    )
+
+
+def _adapter(module: nn.Module) -> ModuleType | None:
+    """The routes for transformers, which is imported only for a model that came from it."""
+    if "transformers" in map(_package, type(module).__mro__):
+        with suppress(ImportError):  # A release that is too old.
+            from ..integrations.huggingface import routes
+
+            return routes
+    return None
+
+
+@cache
+def _names_reached(kind: type) -> frozenset[str]:
+    """What `forward` mentions, and the methods that it mentions, and so on."""
+    names, waiting = {"forward"}, ["forward"]
+    while waiting:
+        method = inspect.getattr_static(kind, waiting.pop(), None)
+        if isinstance(method, FunctionType):
+            waiting += (new := names_in(method) - names)
+            names |= new
+    return frozenset(names)

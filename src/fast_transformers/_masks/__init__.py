@@ -1,0 +1,1 @@
+"""What a mask says, whatever form it came in."""

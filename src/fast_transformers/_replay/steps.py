@@ -1,0 +1,118 @@
+"""The steps of a recurrent module, replayed while it is plain and its weights stay in place."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._support.plain import is_plain, is_shipped_function, shipped_methods
+from .._support.snapshot import Snapshot
+from .._support.torch_internals.modules import CALL_HOOK_TABLES, has_global_hooks
+from .._support.torch_internals.tensors import is_strided, layout_check
+from ..events import AttentionEvent, EventDispatcher, IntermediateOutput
+from ._replayer import Replayer, may_replay
+
+#: Programs unpack a cross attention's state into two tensors, so its key mask rides on the first.
+PADDING = "_real_keys"
+
+
+class Guard:
+    """Tells, in microseconds, whether anything has been set in a tree of modules."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.modules = modules = list(root.modules())
+        self._kinds = list(map(type, modules))
+        held = [x for module in modules for x in vars(module).values()]
+        tensors = [*root.parameters(), *root.buffers(), *(x for x in held if isinstance(x, Tensor))]
+        self.weights = list(filter(is_strided, tensors))
+        # A module lists the classes, other than modules, whose methods its step runs.
+        helpers = [kind for module in modules for kind in getattr(module, "_step_helpers", ())]
+        self._classes = list({*self._kinds, *helpers})
+        self._verdicts = self._judge()
+        #: Whether a step runs shipped code alone, and nobody listens to it.
+        self.is_plain = (
+            all(map(is_plain, modules))
+            and all(map(shipped_methods, helpers))
+            and all(map(is_shipped_function, filter(callable, held)))
+            and not any(map(is_heard, modules))
+        )
+        dicts = [vars(x)[name] for x in modules for name in CALL_HOOK_TABLES]
+        # A first child or weight counts only if it replaces an attribute, which `vars` shows.
+        tables = (t for x in modules for t in (vars(x), x._modules, x._parameters, x._buffers))
+        dispatchers = {x for x in held if isinstance(x, EventDispatcher)}
+        dicts += [*filter(None, tables), *(t for x in dispatchers for t in (vars(x), x._listeners))]
+        self._snapshot = Snapshot(dicts)
+        # `.data =` and `.to()` put other memory under the same Parameter.
+        self._are_alike = layout_check(self.weights)
+        self._addresses = list(map(Tensor.data_ptr, self.weights))
+
+    def _judge(self) -> list[object]:
+        return [has_global_hooks(), *map(shipped_methods, self._classes)]
+
+    def holds(self) -> bool:
+        return (
+            self._snapshot.holds()
+            and list(map(type, self.modules)) == self._kinds
+            and self._judge() == self._verdicts
+            and self._are_alike(*self.weights)
+            and list(map(Tensor.data_ptr, self.weights)) == self._addresses
+        )
+
+
+def is_heard(module: nn.Module) -> bool:
+    """Whether a listener could receive an event of this module."""
+    dispatcher = getattr(module, "event_dispatcher", None)
+    kind = IntermediateOutput if hasattr(module, "layers") else AttentionEvent
+    return dispatcher is not None and dispatcher._wants(kind, module)
+
+
+class _Steps(Replayer):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(wait=0)  # So that a result does not depend on the steps before it.
+        self.owner = id(module)
+        self.guard: Guard | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of the module has other weights.
+
+
+def replayed(
+    module: nn.Module, step: Callable[[Tensor, Any], Any], x: Tensor, state: Any
+) -> tuple[Tensor, Any] | None:
+    """step(x, state), which must run nothing but `module`. None if the caller has to run it."""
+    if state is None or not may_replay() or not is_strided(x):
+        return None
+    inputs, nesting = _flatten(x, state)
+    if not inputs:
+        return None
+    steps = module.__dict__.get("_replayer")
+    if steps is None or steps.owner != id(module):
+        steps = module.__dict__["_replayer"] = _Steps(module)
+    if (guard := steps.guard) is None or not guard.holds():
+        steps.forget()
+        guard = steps.guard = Guard(module)
+    if not guard.is_plain:
+        return None
+    key = x.shape, x.dtype, *nesting
+    return steps.run(key, lambda _: step(x, state), inputs, guard.weights)  # type: ignore[no-any-return]
+
+
+def _flatten(x: Tensor, state: Any) -> tuple[list[Tensor], list[int]]:
+    """x and the tensors of a state, and how they nest. Nothing if it holds anything else."""
+    tensors, nesting = [x], []
+    pending = [state]
+    for part in pending:
+        kind = type(part)
+        if kind is Tensor:
+            tensors.append(part)
+            notes = part.__dict__
+            nesting.append(-2 if PADDING in notes else -1)
+            if notes.get(PADDING) is not None:
+                tensors.append(notes[PADDING])
+                nesting.append(-3)
+        elif kind is list or kind is tuple:
+            nesting.append(len(part))
+            pending += part
+        else:
+            return [], []
+    return tensors, nesting

@@ -1,0 +1,67 @@
+"""Which route each module of transformers gets. The model's config and masks stay as they are."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ..._routes.limits import obstacle
+from ..._routes.route import Route, Routes
+from ..._routes.torch_layers import Dense
+from ..._support.names import names_in
+from ..._support.options import check_is_module
+from ...functional.dense import linear
+from ._attention import Attention
+from ._mixers import Mixer, is_mixer
+from ._packing import Packing, StrictPacking, is_recurrent_stack
+from ._table import INTERFACE as INTERFACE
+
+
+def route_for(module: nn.Module) -> type[Route] | None:
+    """The route that does this module's work, if it is one of transformers' that we know."""
+    forward = type(module).forward
+    if not inspect.unwrap(forward).__module__.startswith("transformers."):
+        return None
+    if forward is Conv1D.forward:
+        return TransposedDense
+    if is_mixer(module):
+        return Mixer
+    return Attention if INTERFACE in names_in(forward) else None
+
+
+def assistant_for(module: nn.Module) -> type[Route] | None:
+    return Packing if is_recurrent_stack(module) and any(map(is_mixer, module.modules())) else None
+
+
+class TransposedDense(Dense):
+    """GPT-2's Conv1D."""
+
+    def compute(self, x: Tensor) -> Any:
+        weight, bias = self.module.weight, self.module.bias
+        if self.declines(obstacle(x, weight, bias)):
+            return self.stock(x)
+        return self.counted(linear, x, weight.t(), bias)
+
+
+def use_native_delta(model: nn.Module) -> Routes:
+    """Run the gated delta rule of a Qwen3-Next, Qwen3.5 or related model on our CPU kernels.
+
+    Packed sequences stay apart. Other models, and this one on other devices, keep their kernels.
+
+    Returns:
+        A handle whose `remove()` undoes this. It is also a context manager.
+    """
+    check_is_module(model)
+    layers = list(filter(is_mixer, model.modules()))
+    if not layers:
+        raise ValueError(
+            f"{type(model).__name__} has no gated DeltaNet layer, as Qwen3-Next and Qwen3.5 do. "
+            "For softmax attention, call use_attention."
+        )
+    handle = Routes()
+    for layer in layers:
+        handle.add(Mixer, layer)
+    for stack in filter(is_recurrent_stack, model.modules()):
+        handle.add(StrictPacking, stack)
+    return handle
