@@ -158,7 +158,7 @@ def test_without_the_random_state_it_is_right_or_raises(way):
 
 
 @each(WHOLE)
-def test_recurrent_steps_are_right_until_another_sequence_starts(way):
+def test_recurrent_steps_are_right_also_after_another_sequence_starts(way):
     model, x = with_features("causal-linear"), torch.randn(3, 1, WIDTH, requires_grad=True)
     twin = to_recurrent(model)
 
@@ -179,8 +179,12 @@ def test_recurrent_steps_are_right_until_another_sequence_starts(way):
         loss(one).backward()
         gradients.append(x.grad)
     assert_close(*gradients)
-    with pytest.raises(RuntimeError, match="before the feature map starts another sequence"):
-        (loss(way) + loss(way)).backward()
+    for one in way, plainly:
+        torch.manual_seed(1)
+        x.grad = None
+        (loss(one) + loss(one)).backward()
+        gradients.append(x.grad)
+    assert_close(*gradients[2:])
 
 
 @each(WHOLE)

@@ -6,9 +6,9 @@ import torch
 
 from fast_transformers.attention_registry import RecurrentAttentionRegistry
 from fast_transformers.backends import native, portable
-from fast_transformers.cli import _demo, _memory, main
+from fast_transformers.cli import _demo, main
 from fast_transformers.cli._arguments import DEMO_TYPES
-from fast_transformers.cli._terminal import printable
+from fast_transformers.cli._terminal import harmless
 from fast_transformers.cli._text import python_manual
 
 LINE = "The quick brown fox jumps over the lazy dog.\n"
@@ -105,15 +105,12 @@ def test_the_shortest_text(command, refusal, text):
     assert "bits per byte" in command("demo", "--text", text, "--length", 8)
 
 
-@pytest.mark.skipif("sys.platform != 'linux'", reason="only Linux overcommits and is capped")
 def test_a_context_too_long_for_the_memory(capsys, text, monkeypatch):
-    text.write_text(LINE * 100_000)
-    monkeypatch.setattr(_memory, "free_bytes", lambda: 2**28)
-    assert main(["demo", "--text", str(text), "--length", "4000000", "--steps", "1"]) == 1
-    assert "out of memory: try a --length below 4000000" in capsys.readouterr().err
+    monkeypatch.setattr(_demo, "train", lambda *_: torch.empty(2**60))
+    assert main(["demo", "--text", str(text), "--length", "64", "--steps", "1"]) == 1
+    assert "try a --length below 64" in capsys.readouterr().err
 
 
 def test_samples_cannot_command_a_terminal():
-    raw = "\x1b[2J\r\x9b\u202e[red]é\n\tx".encode() + b"\xff"
-    assert printable(raw) == "\\x1b[2J\\r\\x9b\\u202e[red]é\n        x\\xff"
-    assert printable(bytes(range(256))).replace("\n", "").isprintable()
+    raw = "\x1b[2J\r\x9b\u202e[red]é\n\tx"
+    assert harmless(raw, kept="\n\t") == "\\x1b[2J\\r\\x9b\\u202e[red]é\n\tx"

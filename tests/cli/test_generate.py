@@ -1,4 +1,6 @@
+import random
 import re
+import sys
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from fast_transformers.cli import main
+from fast_transformers.cli._tokenizer import PublishedTokenizer
 from fast_transformers.models import LanguageModel
 
 TEMPLATE = "{% for m in messages %}{{m.role}}:{{m.content}};{% endfor %}"
@@ -72,15 +75,38 @@ def test_the_template_and_characters_that_span_tokens(
     command, tmp_path, tokenizer, answering, options, prompt
 ):
     asked = answering(tokenizer.encode(f"{ANSWER}<end>"))
-    assert command("generate", tmp_path, "Hi", *options) == ANSWER.replace("\x1b", "\\x1b") + "\n"
+    assert command("generate", tmp_path, "Hi", *options) == ANSWER + "\n"
     assert asked["prompts"] == [tokenizer.encode(prompt)] and asked["stop_tokens"] == {256}
 
 
 def test_a_model_of_bytes_needs_no_tokenizer(command, tmp_path, answering):
     saved(tmp_path)
     asked = answering(ANSWER.encode())
-    assert command("generate", tmp_path, "é") == ANSWER.replace("\x1b", "\\x1b") + "\n"
+    assert command("generate", tmp_path, "é") == ANSWER + "\n"
     assert asked["prompts"] == [[0xC3, 0xA9]]
+
+
+def test_a_terminal_gets_no_control_codes(command, tmp_path, answering, monkeypatch):
+    saved(tmp_path), answering(ANSWER.encode())
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True, raising=False)
+    assert command("generate", tmp_path, "a") == ANSWER.replace("\x1b", "\\x1b") + "\n"
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+def test_the_pieces_make_what_the_tokenizer_decodes(tmp_path, tokenizer, fallback):
+    if fallback:  # As in Llama 2: one bad byte spoils its whole run, and spaces are tidied.
+        words = [f"<0x{i:02X}>" for i in range(256)] + ["▁", "▁.", "▁n", "'t", "a"] * 8
+        core = Tokenizer(models.BPE({x: i for i, x in enumerate(dict.fromkeys(words))}, []))
+        core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=core, clean_up_tokenization_spaces=True
+        )
+        tokenizer.save_pretrained(tmp_path)
+    ours, draw = PublishedTokenizer(str(tmp_path)), random.Random(0)
+    likely = [*"é日😀".encode(), 0xFF, *range(250, len(tokenizer))]
+    for _ in range(100):
+        tokens = [draw.choice([draw.randrange(256), *likely]) for _ in range(8)]
+        assert "".join(ours.pieces(tokens)) == tokenizer.decode(tokens, skip_special_tokens=True)
 
 
 def test_seeds(command, tmp_path):
@@ -97,6 +123,7 @@ def test_refusals(refusal, tmp_path):
     assert "has no config.json" in refusal("generate", tmp_path, "a")
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     assert "model_type in config.json is 'bert'" in refusal("generate", tmp_path, "a")
+    (tmp_path / "config.json").unlink()
     saved(tmp_path, 9)
     assert "has no tokenizer" in refusal("generate", tmp_path, "a")
     saved(tmp_path)

@@ -67,7 +67,7 @@ def test_info_says_why_a_back_end_is_unavailable(command, monkeypatch):
 @pytest.mark.parametrize("name", ["demo", "bench", "info"])
 def test_a_misspelt_instruction_set(refusal, monkeypatch, name):
     monkeypatch.setenv("FAST_TRANSFORMERS_ISA", "avx")
-    monkeypatch.setattr(native, "unavailable", native.unavailable.__wrapped__)
+    monkeypatch.setattr(native, "_unavailable", native._unavailable.__wrapped__)
     monkeypatch.setattr(_library, "active", _library.active.__wrapped__)
     assert "FAST_TRANSFORMERS_ISA is 'avx'" in refusal(name)
 

@@ -6,9 +6,8 @@ import sys
 import pytest
 import torch
 
-from fast_transformers.cli import _measure, _memory
-from fast_transformers.cli._measure import CPU, peak_bytes, seconds
-from fast_transformers.cli._memory import room_in_groups, within_memory
+from fast_transformers.cli import _measure
+from fast_transformers.cli._measure import peak_bytes, seconds
 
 MIB = 2**20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory counts")
@@ -64,41 +63,3 @@ def test_the_peak_is_none_where_it_cannot_be_known(monkeypatch):
     calls = []
     assert peak_bytes(lambda: calls.append(1)) is None
     assert calls == [1]
-
-
-@on_linux
-def test_allocations_that_fit_alone_but_not_together_are_refused(monkeypatch):
-    monkeypatch.setattr(_memory, "free_bytes", lambda: 1024 * MIB)
-    held = []
-    with pytest.raises(MemoryError), within_memory(CPU):
-        for _ in range(3):
-            held.append(torch.empty(350 * MIB, dtype=torch.uint8))
-    assert len(held) == 2
-    torch.empty(1024 * MIB, dtype=torch.uint8)  # The cap is gone.
-
-
-@pytest.mark.parametrize("shape", [(2**55,), (2**31, 2**31, 2**31)])
-def test_absurd_sizes_are_a_lack_of_memory(shape):
-    with pytest.raises(MemoryError), within_memory(CPU):
-        torch.empty(shape)
-
-
-def test_other_errors_are_not():
-    with pytest.raises(RuntimeError, match="negative"), within_memory(CPU):
-        torch.empty(-1)
-
-
-def test_a_container_limits_the_memory(tmp_path):
-    files = {
-        "pod/memory.max": "1000\n",
-        "pod/memory.stat": "anon 300\nfile 600\n",
-        "pod/job/memory.max": "max\n",
-        "pod/job/memory.stat": "anon 100\n",
-        "memory/memory.limit_in_bytes": "500\n",
-        "memory/memory.stat": "rss 1\ntotal_rss 100\n",
-    }
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content)
-    assert list(room_in_groups("0::/pod/job\n", tmp_path)) == [700]
-    assert list(room_in_groups("5:cpu:/pod\n4:memory:/hidden/path\n", tmp_path)) == [400]

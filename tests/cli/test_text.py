@@ -74,7 +74,7 @@ def test_bad_files(refusal, saved, data, cause):
 
 
 def test_the_guessed_encoding_is_shown(command, saved):
-    assert read_text(saved(b"plain words"))[1] == "utf-8"
+    assert read_text(saved(FRENCH.encode()))[1] == "utf-8"
     path = saved(FRENCH.encode("cp1252"))
     assert "text.txt, read as cp1252\n" in command(
         "demo", "--text", path, "--length", 8, "--steps", 1

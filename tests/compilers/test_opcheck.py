@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fast_transformers.attention import ExactTopKAttention, ImprovedClusteredAttention
+from fast_transformers.backends import native
 from fast_transformers.feature_maps._history import not_recomputed
-from fast_transformers.functional import delta_attention, linear_attention, softmax_attention
+from fast_transformers.functional import delta_attention, dense, linear_attention, softmax_attention
 from fast_transformers.functional.convolution import short_convolution
 
 NAMESPACE = "fast_transformers"
@@ -55,6 +56,10 @@ def uses():
     yield delta_attention(*qkv(1), **gates, normalize_qk=True, cu_seqlens=packed, return_state=True)
     x, taps = learnt(2, 5, 7, dtype=torch.bfloat16).mT, learnt(5, 4)
     yield short_convolution(x, taps, learnt(5), key_mask=real, state=x[:, :3], return_state=True)
+    wide = learnt(2, 64, 512)
+    yield dense.linear(wide, learnt(256, 512), learnt(256))
+    yield dense.layer_norm(wide, [512], learnt(512), learnt(512))
+    yield dense.activate(wide, "gelu"), dense.activate(wide, "none", 0.5, wide)
     yield not_recomputed(torch.rand(2)) * learnt(2)
     yield ExactTopKAttention(3)(*qkv(), key_lengths=real)
     yield ImprovedClusteredAttention(2, iterations=3, topk=3)(*qkv(), None, real, real)
@@ -65,7 +70,8 @@ def test_the_operators_are_found():
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_opcheck(name, backend):
+def test_opcheck(name, backend, monkeypatch):
+    monkeypatch.setattr(native, "outruns_torch", lambda *_: True)
     with Recorder() as recorder:
         for results in uses():
             sum(x.sum() for x in tree_leaves(results)).backward()

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
+from fast_transformers._masks import pattern
 from fast_transformers._masks.pattern import Pattern, as_bools, find_pattern, split_mask
-from fast_transformers.functional import pattern
 
 INDEX = torch.arange(8)
 REAL = torch.stack([INDEX >= 2, INDEX < 7])

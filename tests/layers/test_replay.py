@@ -160,7 +160,10 @@ def test_the_other_layers_replay_around_a_hook(ran):
     model = stepper("full", n_layers=3)
     model.layers[1].linear1.register_forward_hook(lambda module, x, y: 2 * y)
     assert_agrees_with_float64(model, torch.randn(2, 3, WIDTH))
-    assert ran.count("replay") == 2
+    assert ran[-1 - ran[::-1].index("replay") :] == [
+        "replay",
+        "norm",
+    ]  # The last layer, and the norm.
 
 
 def set_data(linear, change):

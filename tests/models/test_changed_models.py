@@ -7,14 +7,14 @@ from types import MethodType
 
 import pytest
 import torch
-from model_helpers import WIDTH, encoder
-from models.helpers import VOCABULARY, greedy, small_model
+from models.helpers import VOCABULARY, encoder, greedy, small_model
 from torch import nn
 
 from fast_transformers.attention import FullAttention, InnerAttention, LinearAttention
 from fast_transformers.models import LanguageModel, _decoding
 from fast_transformers.transformers import TransformerEncoderLayer
 
+WIDTH = 16
 PROMPTS = [[3, 1, 4, 1, 5], [9, 2]]
 
 

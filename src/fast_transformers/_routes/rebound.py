@@ -18,7 +18,7 @@ class Rebound:
 
     def __init__(self, function: Any, replacements: Mapping[str, Any]) -> None:
         self._source = inspect.unwrap(function).__globals__
-        used = names_in(function) | {"__builtins__", "__package__", "__name__"}
+        used = names_in(function) | {"__builtins__", "__package__"}
         self._shared = tuple((used & self._source.keys()) - replacements.keys())
         self._globals = {name: self._source[name] for name in self._shared} | dict(replacements)
         self._function = self._copy(function)

@@ -82,7 +82,8 @@ class Mixer(GatedScan):
         self._add_gates(bias is True)
 
     def _saved_options(self) -> dict[str, Any]:
-        return {"bias": getattr(getattr(self, "gate_projection", None), "bias", None)}
+        gate = getattr(self, "gate_projection", getattr(self, "gate_up", None))
+        return {"bias": getattr(gate, "bias", None)}
 
     def _make_norm(self, head_width: int) -> nn.Module:
         return make_norm("rms", head_width, self.norm_eps)

@@ -17,10 +17,15 @@ _UNKNOWN_FORMULA = (
     "These AFT weights do not say which formula they were trained with. Build the model with "
     "aft_legacy=True if they come from Idiap's library, and else with aft_legacy=False."
 )
+_PAPER = "paper_formula"
 
 
 class _TwoFormulas(InnerAttention):
-    """A state_dict says which formula its weights are for, in torch's metadata."""
+    """A state_dict says which formula its weights are for.
+
+    For the paper's it has one more key, which every file format keeps. For the original's it has
+    the original's keys, and a note in torch's metadata.
+    """
 
     grouped_heads = True
     aft_legacy: bool | None
@@ -36,14 +41,16 @@ class _TwoFormulas(InnerAttention):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        is_known = self.aft_legacy is not None or not self.formula_is_unknown
-        if is_known and hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["aft_legacy"] = bool(self.aft_legacy)
+        if self.aft_legacy and hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["aft_legacy"] = True
+        elif self.aft_legacy is False or (self.aft_legacy is None and not self.formula_is_unknown):
+            destination[prefix + _PAPER] = torch.ones(1)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any
     ) -> None:
-        saved, errors = local_metadata.get("aft_legacy"), args[-1]
+        is_paper, errors = state_dict.pop(prefix + _PAPER, None) is not None, args[-1]
+        saved = False if is_paper else local_metadata.get("aft_legacy")
         if saved is None and self.aft_legacy is None and prefix + "u" in state_dict:
             return errors.append(_UNKNOWN_FORMULA)  # type: ignore[no-any-return]
         if saved is not None and self.aft_legacy not in (None, saved):

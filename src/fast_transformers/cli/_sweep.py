@@ -87,7 +87,7 @@ def _work(workload: Workload, attention: str, lengths: Sequence[int], sender: Co
                 sender.send(Result(attention, length, seconds(work, device), peak))
                 del work
     except (MemoryError, RuntimeError, ValueError) as error:  # Such as a refused size or dtype.
-        sender.send(str(error))
+        sender.send("out of memory" if "allocate" in str(error) else str(error))
 
 
 def _end_with_parent() -> None:

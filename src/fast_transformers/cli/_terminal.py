@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-_CONTROL_CODES = *range(0x20), *range(0x7F, 0xA0)
+_CONTROL_CODES = *range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F)
 
 
 class Failure(Exception):

@@ -56,12 +56,12 @@ class Describer:
                 continue
             if value is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
                 value = 1  # A size that is not kept. The changes will put it right.
-            if isinstance(value, nn.Module):
-                options[name] = self._outline(value, f"{path}{children[id(value)]}.")
-            elif name == "layers":
+            if name == "layers":
                 options[name] = [
                     self._outline(x, f"{path}layers.{i}.") for i, x in enumerate(value)
                 ]
+            elif isinstance(value, nn.Module):
+                options[name] = self._outline(value, f"{path}{children[id(value)]}.")
             elif not isinstance(value, Tensor) and name not in ("device", "dtype"):
                 is_default = value is parameter.empty or _same(value, parameter.default)
                 options |= {} if is_default else {name: self._value(value, path + name)}

@@ -1,13 +1,16 @@
 """A second tree of modules over a model's weights, which follows what is done to the model."""
 
+import copy
+import pickle
 from collections.abc import Callable, Iterator, Mapping
+from inspect import isroutine
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from .._support.snapshot import Snapshot
-from .._support.torch_internals.modules import COMPILED_CALL, HOOK_TABLES
+from .._support.torch_internals.modules import CALL_HOOK_TABLES, COMPILED_CALL, HOOK_TABLES
 from .._support.torch_internals.tracing import constant_when_compiling
 
 #: The class that the twin of the module at a path has, if that is not the module's own.
@@ -66,6 +69,7 @@ class _Pair:
             for name in source._modules:
                 twin._modules[name] = twin._modules.pop(name)
         self.attributes, self.modules = attributes, dict(source._modules)
+        self.options = {n: x for n, x in attributes.items() if type(x) in _VALUES or isroutine(x)}
         for pair in self.children.values():
             pair.update(recast, training)
 
@@ -74,9 +78,7 @@ class _Pair:
         source = self.source
         found = [len(source._modules) == len(self.modules), type(source) is self.kind]
         found += [source._modules.get(name) is x for name, x in self.modules.items()]
-        for name, value in self.attributes.items():
-            if type(value) in _VALUES or (callable(value) and not isinstance(value, Tensor)):
-                found.append(getattr(source, name, None) == value)
+        found += [getattr(source, name, None) == x for name, x in self.options.items()]
         return all([*found, *[pair.is_current() for pair in self.children.values()]])
 
     def sources(self) -> Iterator[nn.Module]:
@@ -130,6 +132,20 @@ class Follower:
         self._snapshot: Snapshot | None = Snapshot(
             x for one in self._sources for x in (vars(one), one._modules)
         )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        try:
+            pickle.dumps(
+                [getattr(x, name) for x in self._root.sources() for name in CALL_HOOK_TABLES]
+            )
+        except (pickle.PicklingError, AttributeError):  # Then the model is in no pickle either.
+            return type(None), ()
+        return super().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Follower":
+        memo[id(self)] = other = object.__new__(Follower)
+        vars(other).update(copy.deepcopy(self.__getstate__(), memo))
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy follows the copy of the model that is made with it."""

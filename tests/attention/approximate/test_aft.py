@@ -108,7 +108,7 @@ def test_bad_input_is_named():
 @pytest.mark.parametrize("legacy", [False, True])
 def test_a_state_dict_says_which_formula_it_is_for(kind, legacy):
     trained, call = kind(aft_legacy=legacy), (*torch.randn(3, 1, 5, 2, 4), TriangularCausalMask(5))
-    stating, silent = trained.state_dict(), dict(trained.state_dict())
+    stating, silent = trained.state_dict(), dict(trained.named_parameters())
     for options, weights in ({}, stating), ({"aft_legacy": legacy}, silent):
         (model := kind(**options)).load_state_dict(weights)
         assert torch.equal(model(*call), trained(*call))

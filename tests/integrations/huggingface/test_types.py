@@ -98,7 +98,12 @@ def test_linear_attention_trains_once_dropout_is_waived():
         ("gemma2", "exact-topk", {}, "soft cap"),
         ("gpt_oss", "exact-topk", {}, "sinks"),
         ("llama", "causal-linear", {"output_attentions": True}, "attention weights"),
-        ("llama", "full", {"cu_seq_lens_q": torch.tensor([0, 4])}, "must rise from 0 to 20"),
+        (
+            "llama",
+            "full",
+            {"cu_seq_lens_q": torch.tensor([0, 4])},
+            "must rise from 0 to the number",
+        ),
         ("t5", "linear", {"decoder_input_ids": torch.ones(2, 3).long()}, "position bias"),
     ],
 )

@@ -40,5 +40,5 @@ def rebound(route: Route, function: Any, **more: Any) -> Rebound:
         if name in BETWEEN:
             more[name] = rebound(route, function_in(theirs[name]))
         elif name in SCANS:
-            more[name] = partial(SCANS[name], route, theirs[name])
+            more[name] = partial(SCANS[name], route, function_in(theirs[name]))
     return Rebound(function, more)
