@@ -49,7 +49,6 @@ def use_own_products(monkeypatch):
 
     def use():
         monkeypatch.setattr(_library, "is_intel", lambda: False)
-        monkeypatch.setattr(_dense, "_has_onednn", lambda: False)
 
     return use
 

@@ -9,10 +9,12 @@ namespace {
 
 struct Arguments {
   FT_FIELDS(
-  Tensor positions;           // int64 (N,L)
+  Tensor cos, sin;            // (N,L,1,2 * half). If they are absent:
+  Tensor positions;           // int64 (N,L), which are multiplied by
+  Index turns;                // an array of `half` doubles. The cosines and sines are then
+  double gain;                // multiplied by this.
   Tensor q, k;                // (N,L,H,E), with any number of heads each. k is optional.
   Tensor turned_q, turned_k;  // Contiguous.
-  double base;
   Index half;  // Channels c and c + half turn together.
   Index threads;
   )
@@ -37,17 +39,26 @@ class Rotation {
   const Arguments& call_;
   Buffer work_;
   float *const cos_ = work_[0], *const sin_ = work_[1], *const a_ = work_[2], *const b_ = work_[3];
-  const double ratio_;
+  // For the second half of the channels.
+  float *const cos2_ = call_.cos ? work_[4] : cos_, *const sin2_ = call_.cos ? work_[5] : sin_;
+
+  void read_angles(Index n, Index i) {
+    const Rows cos = Rows::of_matrix(call_.cos, n, i), sin = Rows::of_matrix(call_.sin, n, i);
+    cos.columns(0, call_.half).read(0, cos_), cos.columns(call_.half, call_.half).read(0, cos2_);
+    sin.columns(0, call_.half).read(0, sin_), sin.columns(call_.half, call_.half).read(0, sin2_);
+  }
 
   void set_angles(Index position) {
     std::fill(cos_, cos_ + whole_vectors(call_.half), 0.f);
     // In float32, position 10,000 would already be wrong by a thousandth.
-    double turns = position / kTau;
-    for (Index c = 0; c < call_.half; ++c, turns *= ratio_) cos_[c] = turns - std::rint(turns);
+    for (Index c = 0; c < call_.half; ++c) {
+      const double turns = position * reinterpret_cast<const double*>(call_.turns)[c];
+      cos_[c] = turns - std::rint(turns);
+    }
     for (Index c = 0; c < call_.half; c += kLanes) {
       Vec cos, sin;
       cos_and_sin(load(cos_ + c), cos, sin);
-      store(cos_ + c, cos), store(sin_ + c, sin);
+      store(cos_ + c, cos * float(call_.gain)), store(sin_ + c, sin * float(call_.gain));
     }
   }
 
@@ -57,8 +68,9 @@ class Rotation {
     for (Index h = 0; h < source.size[2]; ++h) {
       from.columns(0, half).read(h, a_), from.columns(half, half).read(h, b_);
       for (Index c = 0; c < half; c += kLanes) {
-        const Vec a = load(a_ + c), b = load(b_ + c), cos = load(cos_ + c), sin = load(sin_ + c);
-        store(a_ + c, a * cos - b * sin), store(b_ + c, a * sin + b * cos);
+        const Vec a = load(a_ + c), b = load(b_ + c);
+        store(a_ + c, a * load(cos_ + c) - b * load(sin_ + c));
+        store(b_ + c, a * load(sin2_ + c) + b * load(cos2_ + c));
       }
       to.columns(0, half).write(h, a_), to.columns(half, half).write(h, b_);
       if (rest) from.columns(2 * half, rest).read(h, a_), to.columns(2 * half, rest).write(h, a_);
@@ -67,13 +79,13 @@ class Rotation {
 
  public:
   explicit Rotation(const Arguments& call)
-      : call_(call), work_(4, call.q.size[3]), ratio_(std::pow(call.base, -1. / call.half)) {}
+      : call_(call), work_(6, call.q.size[3]) {}
 
   void operator()(Index task) {
     const Index length = call_.q.size[1], tokens = call_.q.size[0] * length;
     for (Index token = task * kTokens; token < std::min(tokens, (task + 1) * kTokens); ++token) {
       const Index n = token / length, i = token % length;
-      set_angles(call_.positions.at<Index>(n, i));
+      call_.cos ? read_angles(n, i) : set_angles(call_.positions.at<Index>(n, i));
       turn(call_.q, call_.turned_q, n, i);
       if (call_.k) turn(call_.k, call_.turned_k, n, i);
     }

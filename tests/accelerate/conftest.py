@@ -36,7 +36,7 @@ def ran(monkeypatch):
 
         monkeypatch.setattr(f"fast_transformers.{module}.{name}", counted)
 
-    for module in "functional.sdpa", "_routes.torch_layers", "integrations.huggingface._attention":
+    for module in "functional.sdpa", "_routes.padding._lazy":
         spy("softmax", module, "softmax_attention")
     spy("scan", "integrations.huggingface._scans", "delta_attention")
     spy("linear", "backends.native", "linear")

@@ -14,6 +14,7 @@ from fast_transformers.attention import ExactTopKAttention, ImprovedClusteredAtt
 from fast_transformers.backends import native
 from fast_transformers.feature_maps._history import not_recomputed
 from fast_transformers.functional import delta_attention, dense, linear_attention, softmax_attention
+from fast_transformers.functional.selective import selective_scan
 from fast_transformers.functional.convolution import short_convolution
 
 NAMESPACE = "fast_transformers"
@@ -60,6 +61,7 @@ def uses():
     yield dense.linear(wide, learnt(256, 512), learnt(256))
     yield dense.layer_norm(wide, [512], learnt(512), learnt(512))
     yield dense.activate(wide, "gelu"), dense.activate(wide, "none", 0.5, wide)
+    yield selective_scan(*learnt(2, 1, 5, 3), -learnt(3, 2), *learnt(2, 1, 5, 2), learnt(1, 3, 2))
     yield not_recomputed(torch.rand(2)) * learnt(2)
     yield ExactTopKAttention(3)(*qkv(), key_lengths=real)
     yield ImprovedClusteredAttention(2, iterations=3, topk=3)(*qkv(), None, real, real)

@@ -14,7 +14,6 @@ from torch.nn.utils import parametrizations, prune
 from fast_transformers import use_backend
 from fast_transformers._layers.blocks import swiglu
 from fast_transformers._layers.dense import normalize, project
-from fast_transformers._support.torch_internals.tensors import onednn_linear
 from fast_transformers.backends import native
 from fast_transformers.backends.calls import Linear
 from fast_transformers.backends.native import _dense, _library
@@ -47,7 +46,8 @@ def ran(monkeypatch):
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(_dense, "_route", lambda x, weight: "kernel")
+    for module in native, _dense:
+        monkeypatch.setattr(module, "outruns_torch", lambda x, weight: True)
 
 
 def assert_close(got, expected):
@@ -124,27 +124,25 @@ def test_rows_and_threads_do_not_change_a_result(rows):
         ("baseline", False, False, "torch torch torch torch"),
         ("avx2", False, False, "kernel kernel kernel kernel"),
         ("avx2", False, True, "torch kernel kernel torch"),
-        ("avx512", True, False, "onednn torch kernel kernel"),
-        ("avx512", True, True, "onednn torch torch torch"),
+        ("avx512", True, False, "kernel torch kernel kernel"),
+        ("avx512", True, True, "torch torch torch torch"),
     ],
 )
 def test_the_processor_chooses_the_route(monkeypatch, build, pair_dots, intel, routes):
     monkeypatch.setattr(_library.active(), "name", build)
     monkeypatch.setattr(_library.active(), "has_pair_dots", pair_dots)
     monkeypatch.setattr(_library, "is_intel", lambda: intel)
-    monkeypatch.setattr(_dense, "_has_onednn", lambda: True)
     squares = [torch.empty(256, 256, dtype=dtype) for dtype in DTYPES]
-    assert [_dense._route(x, x) for x in [*squares, squares[0].T]] == routes.split()
-    assert {_dense._route(x[:32], x) for x in squares} == {"kernel"}
+    found = [_dense.outruns_torch(x, x) for x in [*squares, squares[0].T]]
+    assert found == [route == "kernel" for route in routes.split()]
+    assert all(_dense.outruns_torch(x[:32], x) for x in squares)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
-def test_the_route_through_onednn(monkeypatch):
+def test_the_route_through_torch(monkeypatch):
     x, weight, bias = torch.randn(2, 40, 8), torch.randn(8, 6).T, torch.randn(12)[::2]
     x[0, 0, 0] = torch.nan
     expected = functional.linear(x, weight, bias)
-    assert_close(onednn_linear(x, weight, bias), expected)
-    monkeypatch.setattr(_dense, "_route", lambda x, weight: "onednn")
+    monkeypatch.setattr(_dense, "outruns_torch", lambda x, weight: False)
     for activation in relu, gelu, swiglu:
         assert_close(multiplied(x, weight, bias, activation.__name__), activation(expected))
 

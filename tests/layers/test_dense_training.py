@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fast_transformers import use_backend
 from fast_transformers._layers.blocks import EncoderBlock
 from fast_transformers._layers.dense import add_dropped
+from fast_transformers.backends import native
 from fast_transformers.backends.native import _dense, _library
 from fast_transformers.functional import dense
 
@@ -41,7 +42,8 @@ def ran(monkeypatch):
     monkeypatch.setattr(
         _library.Build, "run", lambda *call, **fields: names.append(call[1]) or run(*call, **fields)
     )
-    monkeypatch.setattr(_dense, "_route", lambda x, weight: "kernel")
+    for module in native, _dense:
+        monkeypatch.setattr(module, "outruns_torch", lambda x, weight: True)
     monkeypatch.setattr(dense, "SMALLEST_TRAINED_PRODUCT", 1)
     monkeypatch.setattr(dense, "SMALLEST_TRAINED", 1)
     return names

@@ -6,14 +6,14 @@ anywhere, so a TorchFunctionMode watches its forward, and only that: it slows ev
 
 from torch import nn
 
-from .._support.options import check_is_module
+from .._support.options import check_is_module, flag
 from ._choice import route_model
 from ._handle import Acceleration
 
 __all__ = ["accelerate"]
 
 
-def accelerate(model: nn.Module) -> Acceleration:
+def accelerate(model: nn.Module, skip_padding: bool = False) -> Acceleration:
     """Run a model's attention and dense layers on our CPU kernels, wherever those are faster.
 
     It works in place, in inference and training. Results stay the same within rounding, though
@@ -21,6 +21,8 @@ def accelerate(model: nn.Module) -> Acceleration:
 
     Args:
         model: Any module: your own, torch's, timm's or one from transformers.
+        skip_padding: Compute only the real tokens of a padded batch. Padded positions then give
+            finite numbers that mean nothing. A model that needs them is left alone.
 
     Returns:
         A handle whose `remove()` undoes this. It is also a context manager, and printing it shows
@@ -28,5 +30,5 @@ def accelerate(model: nn.Module) -> Acceleration:
     """
     check_is_module(model)
     handle = Acceleration(type(model).__name__)
-    route_model(model, handle)
+    route_model(model, handle, flag("skip_padding", skip_padding))
     return handle

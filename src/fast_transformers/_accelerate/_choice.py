@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._routes.padding import SkipPadding, mask_argument
 from .._routes.route import Route, is_patched
-from .._routes.torch_layers import DecoderLayer, Dense, EncoderLayer, MultiHead
+from .._routes.torch_layers import DecoderLayer, Dense, EncoderLayer, MultiHead, Norm
 from .._routes.watch import WATCHED_NAMES, Unwatched, Watched
 from .._support.names import names_in
 from .._support.torch_internals.modules import is_compiled_module
@@ -27,7 +28,7 @@ _PRODUCTS = "matmul", "bmm", "baddbmm", "addmm", "einsum", "conv1d", "conv2d", "
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
-def route_model(model: nn.Module, handle: Acceleration) -> None:
+def route_model(model: nn.Module, handle: Acceleration, skip_padding: bool) -> None:
     seen: set[nn.Module] = set()
 
     def add(kind: type[Route] | None, module: nn.Module) -> None:
@@ -43,7 +44,7 @@ def route_model(model: nn.Module, handle: Acceleration) -> None:
             handle.left[type(module).__name__, reason] += 1
             return
         kind = _route_for(module)
-        if kind is not None and issubclass(kind, Dense) and _torch_multiplies_as_fast(module):
+        if kind is not None and issubclass(kind, Dense) and not skip_padding and _torch_multiplies_as_fast(module):
             handle.left[type(module).__name__, "torch's products suit this processor"] += 1
             kind = None
         elif kind in (None, Watched) and (reason := _work_without_a_kernel(module)):
@@ -53,12 +54,28 @@ def route_model(model: nn.Module, handle: Acceleration) -> None:
         add(kind, module)
         if adapter := _adapter(module):
             add(adapter.assistant_for(module), module)
+        if skips and module is not model and _may_get_padding(module):
+            handle.add(SkipPadding, module)
         for child in module.children():
-            # These routes do the work of their Linears, and can fuse it only with untouched ones.
-            if not (kind in _LAYERS.values() and isinstance(child, nn.Linear)):
+            # These routes do the work of such children, and can fuse it only with untouched ones.
+            if not (kind in _LAYERS.values() and isinstance(child, (nn.Linear, nn.LayerNorm))):
                 visit(child, watched if kind is None else kind is Watched)
 
+    # Compiled code cannot be given a lazy tensor, and our own stacks have an option for this.
+    unfit = [x for x in model.modules() if _reason_to_leave(x)] if skip_padding else []
+    skips = skip_padding and not unfit
     visit(model, watched=False)
+    if skips:
+        add(SkipPadding, model)
+    elif skip_padding:
+        reason = f"it holds a {type(unfit[0]).__name__}, so its padding is not skipped"
+        handle.left[type(model).__name__, reason] += 1
+
+
+def _may_get_padding(module: nn.Module) -> bool:
+    """The layers of transformers get a mask that its models have made for attention."""
+    is_layer = _package(type(module)) == "transformers" and not hasattr(module, "base_model_prefix")
+    return not is_layer and mask_argument(module) is not None
 
 
 def _reason_to_leave(module: nn.Module) -> str | None:
@@ -77,6 +94,8 @@ def _route_for(module: nn.Module) -> type[Route] | None:
         return None
     if kind.forward is nn.Linear.forward:
         return Dense
+    if kind is nn.LayerNorm:
+        return Norm
     if kind in _LAYERS:
         return _LAYERS[kind]
     calls = WATCHED_NAMES

@@ -21,7 +21,8 @@ class Rebound:
         used = names_in(function) | {"__builtins__", "__package__"}
         self._shared = tuple((used & self._source.keys()) - replacements.keys())
         self._globals = {name: self._source[name] for name in self._shared} | dict(replacements)
-        self._function = self._copy(function)
+        self._function, self._original = self._copy(function), function
+        self._replaced = [(x, self._source[x]) for x in replacements if x in self._source]
 
     def _copy(self, function: Any) -> FunctionType:
         scope, cells = self._globals, function.__closure__
@@ -34,7 +35,10 @@ class Rebound:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
-            for name in self._shared:  # Somebody may have patched one since.
+            # Somebody may have patched one since.
+            if any(self._source[name] is not theirs for name, theirs in self._replaced):
+                return self._original(*args, **kwargs)
+            for name in self._shared:
                 self._globals[name] = self._source[name]
         return self._function(*args, **kwargs)
 

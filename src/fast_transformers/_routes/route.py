@@ -142,8 +142,10 @@ def _stacked(module: nn.Module) -> Iterator[Route]:
 
 def is_patched(module: nn.Module) -> bool:
     """Whether somebody else has given the module a forward of its own."""
-    routes = list(_stacked(module))
-    return (routes[-1].previous if routes else vars(module).get("forward")) is not None
+    forward = vars(module).get("forward")
+    while isinstance(forward, Route):
+        forward = forward.previous
+    return forward is not None
 
 
 def _release(route: Route) -> None:

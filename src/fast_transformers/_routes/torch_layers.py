@@ -13,11 +13,12 @@ from .._layers.dense import add_dropped, normalize, project, project_dropped
 from .._masks.pattern import split_mask
 from .._support.plain import runs_shipped_code, shipped_methods
 from .._support.torch_internals.modules import has_global_hooks, has_hooks
-from ..functional import softmax_attention
+from ..functional import dense
 from ..functional.dense import linear
 from . import limits
 from .limits import obstacle, too_small
-from .route import is_patched
+from .padding import attend, start
+from .route import AS_FAST, is_patched
 from .watch import Unwatched, under
 
 _PATCHED = "torch's code for it is patched"
@@ -25,6 +26,13 @@ _PATCHED = "torch's code for it is patched"
 
 def _patched(module: nn.Module, kind: type | None = None) -> str | None:
     return None if runs_shipped_code(module, kind, but="forward") else _PATCHED
+
+
+def is_bare(module: Any, kind: type) -> bool:
+    """Whether a module is plain, but for a route of ours."""
+    if has_global_hooks() or not runs_shipped_code(module, kind, but="forward"):
+        return False
+    return not has_hooks(module) and not is_patched(module)
 
 
 def _layer_obstacle(module: nn.Module, attention: Any, x: Tensor, *others: Any) -> str | None:
@@ -42,7 +50,19 @@ class Dense(Unwatched):
     def compute(self, input: Tensor) -> Any:
         if self.declines(obstacle(input) or (None if shipped_methods(nn.Linear) else _PATCHED)):
             return self.stock(input)
-        return self.counted(linear, input, self.module.weight, self.module.bias)
+        return self.counted(linear, start(input), self.module.weight, self.module.bias)
+
+
+class Norm(Unwatched):
+    label = "norm"
+
+    def compute(self, input: Tensor) -> Any:
+        norm = self.module
+        is_small = isinstance(input, Tensor) and input.numel() < dense.SMALLEST_TRAINED
+        if self.declines(AS_FAST if is_small else obstacle(input) or _patched(norm, nn.LayerNorm)):
+            return self.stock(input)
+        options = norm.normalized_shape, norm.weight, norm.bias, norm.eps
+        return self.counted(dense.layer_norm, input, *options)
 
 
 class MultiHead(Unwatched):
@@ -77,6 +97,8 @@ class MultiHead(Unwatched):
         self, query: Tensor, key: Tensor, value: Tensor, padding: Any, mask: Any, is_causal: bool
     ) -> Tensor:
         module = self.module
+        if query is key is value:
+            query = key = value = start(query, module.batch_first)
         q, k, v = _projections(module, query, key, value)
         if not module.batch_first:
             q, k, v = (x.transpose(0, 1) for x in (q, k, v))
@@ -147,7 +169,7 @@ def _masks(
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, **masks: Any) -> Tensor:
     dropout = module.dropout if module.training else 0.0
-    y: Tensor = softmax_attention(q, k, v, dropout=dropout, **masks)
+    y: Tensor = attend(q, k, v, dropout=dropout, **masks)
     return y
 
 
@@ -214,8 +236,8 @@ class EncoderLayer(Unwatched):
             return self.stock(src, *masks)
         if has_hooks(layer.self_attn) or has_global_hooks():  # They expect what torch would pass.
             masks = _additive(src_mask, src), _additive(src_key_padding_mask, src), is_causal
-        attend = partial(_attention_block, layer.self_attn, None, *masks)
-        return self.counted(_through_blocks, layer, src, attend)
+        block = partial(_attention_block, layer.self_attn, None, *masks)
+        return self.counted(_through_blocks, layer, start(src, layer.self_attn.batch_first), block)
 
     def _nested(self, src: Tensor, is_causal: bool) -> Any:
         """In inference an encoder strips its padding, and passes a nested tensor."""
@@ -232,11 +254,11 @@ class EncoderLayer(Unwatched):
             return self.stock(src, None, None, is_causal)
         cu_seqlens = torch.tensor([0, *accumulate(lengths)], device="cpu")
 
-        def attend(x: Tensor) -> Tensor:
+        def block(x: Tensor) -> Tensor:
             y = _attend(attention, *_projections(attention, x, x, x), cu_seqlens=cu_seqlens)
             return _out_projection(attention, y)
 
-        y = self.counted(_through_blocks, layer, x, attend)
+        y = self.counted(_through_blocks, layer, x, block)
         return torch.nested.as_nested_tensor(list(y[0].split(lengths)))
 
 
@@ -261,4 +283,4 @@ class DecoderLayer(Unwatched):
             return self.stock(tgt, memory, *masks_and_hints)
         own = partial(_attention_block, layer.self_attn, None, *masks_and_hints[::2])
         cross = partial(_attention_block, layer.multihead_attn, memory, *masks_and_hints[1::2])
-        return self.counted(_through_blocks, layer, tgt, own, cross)
+        return self.counted(_through_blocks, layer, start(tgt, layer.self_attn.batch_first), own, cross)

@@ -14,6 +14,7 @@ from .._support.torch_internals.tracing import inside_compiled_call, never_start
 from ..functional import dense
 from ..functional.sdpa import is_causal_bias, scaled_dot_product_attention
 from .limits import attention_obstacle, obstacle
+from .padding import Lazy, start
 from .rebound import Rebound
 from .route import Route
 
@@ -84,6 +85,8 @@ def attention(
     call = query, key, value, attn_mask, dropout_p, is_causal
     mask = None if is_causal_bias(attn_mask) else attn_mask
     if not (reason := attention_obstacle(query, key, value, dropout_p, mask)):
+        if Lazy in (type(query), type(key), type(value)):
+            return route.counted(theirs, *call, **options)
         try:
             return route.counted(scaled_dot_product_attention, *call, **options)
         except (TypeError, ValueError) as error:  # The model should meet torch's own answer.
@@ -97,7 +100,7 @@ def _linear(
 ) -> Any:
     if route.declines(obstacle(input, weight, bias)):
         return theirs(input, weight, bias)
-    return route.counted(dense.linear, input, weight, bias)
+    return route.counted(dense.linear, start(input), weight, bias)
 
 
 def _dropout(route: Route, theirs: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a function refers to. That chooses a route for it, and proves nothing about it."""
+"""What a function refers to. That chooses a route for it."""
 
 import inspect
 from functools import cache
@@ -13,3 +13,14 @@ def names_in(function: Any) -> frozenset[str]:
     for code in codes:
         codes += [x for x in getattr(code, "co_consts", ()) if isinstance(x, CodeType)]
     return frozenset(name for code in codes if code is not None for name in code.co_names)
+
+
+def same_code(function: Any, known: Any, names: str) -> bool:
+    """Whether `function` is a copy of `known`, and both use just these names."""
+    if not (inspect.isfunction(function) and inspect.isfunction(known)):
+        return False
+    ours, theirs = (
+        (x.co_code, x.co_names, x.co_argcount, [c for c in x.co_consts if c is not None and c != f.__doc__], f.__defaults__)
+        for f, x in ((function, function.__code__), (known, known.__code__))
+    )
+    return ours == theirs and set(known.__code__.co_names) == set(names.split())

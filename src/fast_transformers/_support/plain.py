@@ -47,9 +47,9 @@ def runs_shipped_code(module: Any, kind: type | None = None, but: str = "") -> b
     methods = shipped_methods(type(module)) if kind is None or type(module) is kind else None
     if methods is None:
         return False
-    if but or is_compiling():  # It cannot trace the faster form.
+    if is_compiling():  # It cannot trace the faster form.
         return not any(name in module.__dict__ for name in methods if name != but)
-    return bool(module.__dict__.keys().isdisjoint(methods))
+    return bool(module.__dict__.keys() & methods <= {but})
 
 
 @constant_when_compiling

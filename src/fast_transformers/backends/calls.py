@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._support import memory
 from .._support.boundaries import host_values
 from .._support.torch_internals.modes import step_recorder
 
@@ -140,7 +141,7 @@ class Softmax(NamedTuple):
         batch, length, heads, _ = q.shape
         wide = accumulation_dtype(q.dtype)
         return (
-            q.new_empty(batch, length, heads, self.v.shape[3]),
+            memory.empty(q, (batch, length, heads, self.v.shape[3])),
             q.new_empty(batch if self.return_lse else 0, length, heads, dtype=wide),
             q.new_empty(batch, heads, length, dtype=wide),
             q.new_empty(batch, heads, length, dtype=wide),
@@ -207,7 +208,7 @@ class Scan(NamedTuple):
         states = batch if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
         states = states if self.return_state else 0
         return (
-            q.new_empty(batch, length, heads, value_width),
+            memory.empty(q, (batch, length, heads, value_width)),
             q.new_empty(states, key_heads, width, value_width, dtype=wide),
             q.new_empty(states, key_heads, width, dtype=wide),
             q.new_empty(batch if self.normalize else 0, length, heads, dtype=wide),
@@ -299,11 +300,11 @@ class Convolution(NamedTuple):
     def empty_results(self) -> tuple[Tensor, ...]:
         x, reach = self.x, self.weight.shape[1] - 1
         states = x.shape[0] if self.return_state else 0
-        return x.new_empty(x.shape), x.new_empty(states, reach, x.shape[2])
+        return memory.empty(x, x.shape), x.new_empty(states, reach, x.shape[2])
 
 
 def _empty_activated(x: Tensor, width: int, activation: str) -> tuple[Tensor, ...]:
-    return (x.new_empty((*x.shape[:-1], width // 2 if activation == "swiglu" else width)),)
+    return (memory.empty(x, (*x.shape[:-1], width // 2 if activation == "swiglu" else width)),)
 
 
 class Linear(NamedTuple):
@@ -363,4 +364,23 @@ class Norm(NamedTuple):
         return False, False, True
 
     def empty_results(self) -> tuple[Tensor, ...]:
-        return (self.x.new_empty(self.x.shape),)
+        return (memory.empty(self.x, self.x.shape),)
+
+
+class SelectiveScan(NamedTuple):
+    """h_t = exp(step_t · rates) · h_{t−1} + step_t · x_t · b_t. All floats are wide.
+
+    Results: y_t = h_t · c_t, (N,L,C); the last h, (N,S,C).
+    """
+
+    x: Tensor  # (N,L,C)
+    step: Tensor  # (N,L,C)
+    rates: Tensor  # (S,C)
+    b: Tensor  # (N,L,S)
+    c: Tensor  # (N,L,S)
+    state: Tensor | None  # (N,S,C)
+    starts: Tensor | None  # bool (N,L): h is zero before these tokens
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        x = self.x
+        return memory.empty(x, x.shape), x.new_empty(x.shape[0], *self.rates.shape)

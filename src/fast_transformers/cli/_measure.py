@@ -3,6 +3,7 @@
 import ctypes
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -61,6 +62,8 @@ def _linux_sizes(name: str) -> dict[str, int]:
 def _reset_resident_peak() -> bool:
     try:
         with open("/proc/self/clear_refs", "w") as control:
+            if memory := sys.modules.get("fast_transformers._support.memory"):  # Peers lack it.
+                memory.release()
             # Freed pages that malloc keeps would be used again without showing in the count.
             ctypes.CDLL(None).malloc_trim(0)
             control.write("5")

@@ -62,8 +62,11 @@ def linear(
 
 
 def _is_worth_a_kernel(x: Tensor, weight: Tensor, trains: bool) -> bool:
-    if trains and x.numel() * weight.shape[0] < SMALLEST_TRAINED_PRODUCT:
-        return False
+    work = x.numel() * weight.shape[0]
+    if work >= SMALLEST_TRAINED_PRODUCT:  # Even torch's product gains from memory that is reused.
+        return True
+    if trains:
+        return work >= SMALLEST_TRAINED and native.lacks_instructions(x.dtype)
     return native.outruns_torch(x, weight)
 
 

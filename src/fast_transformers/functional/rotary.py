@@ -1,6 +1,7 @@
 """Rotary positions (Su et al. 2021)."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from .. import backends
 from .._support.torch_internals.modes import is_watched
 from .._support.torch_internals.tensors import ordinary, recorded
 from ..backends import native
+from .frequencies import frequencies
 from .checks import accumulation_dtype
 from .dense import is_dense
 
@@ -39,37 +41,44 @@ def turned_channels(width: int, base: float, fraction: float) -> int:
     return turned
 
 
-def _angles(positions: Tensor, half: int, base: float) -> Tensor:
+def _angles(positions: Tensor, turns: tuple[float, ...]) -> Tensor:
     """Float64 (..., 1, half), within ±π. Float32 would lose a thousandth by position 10,000."""
     positions = positions.cpu() if positions.is_mps else positions  # MPS has no float64.
-    channels = torch.arange(half, dtype=torch.float64, device=positions.device)
-    turns = positions[..., None, None] * (base ** (channels / -half) / math.tau)
-    return (turns - turns.round()) * math.tau
+    whole = positions[..., None, None] * positions.new_tensor(turns, dtype=torch.float64)
+    return (whole - whole.round()) * math.tau
 
 
-def _suits_kernel(positions: Tensor, tensors: tuple[Tensor, ...]) -> bool:
-    if not (ordinary(positions, *tensors) and is_dense(*tensors)) or recorded(*tensors):
+def suits_kernel(*tensors: Tensor) -> bool:
+    """The kernel is no operator, so it serves only where nobody looks on."""
+    if not (ordinary(*tensors) and is_dense(*tensors)) or recorded(*tensors):
         return False
-    if is_watched() or backends.requested() not in (backends.AUTOMATIC, "native"):
-        return False
-    q, k = tensors[0].shape, tensors[-1].shape
-    fits = len(tensors) <= 2 and len(q) in (3, 4) and (q[:-2], q[-1]) == (k[:-2], k[-1])
-    return fits and tensors[0].dtype is tensors[-1].dtype and positions.dtype is torch.int64
+    return not is_watched() and backends.requested() in (backends.AUTOMATIC, "native")
 
 
 def rotate(
-    positions: Tensor, *tensors: Tensor, base: float = 10_000.0, fraction: float = 1.0
+    positions: Tensor,
+    *tensors: Tensor,
+    base: float = 10_000.0,
+    fraction: float = 1.0,
+    scaling: dict[str, Any] | None = None,
+    again: bool = False,
 ) -> list[Tensor]:
     """Turn channels (c, c + R/2) of each (..., H, E) tensor by position · base^(−2c/R).
 
-    R = fraction · E. Later channels stay as they are.
+    R = fraction · E. Later channels stay as they are. `scaling` changes the frequencies and may
+    lengthen the result, though not if it is turned `again`.
     """
     half = turned_channels(tensors[0].shape[-1], base, fraction) // 2
-    if _suits_kernel(positions, tensors):
-        return native.rotate(positions.expand(tensors[0].shape[:-2]), tensors, base, half)
+    turns, gain = frequencies(half, base, None if scaling is None else tuple(scaling.items()))
+    gain = 1.0 if again else gain
+    q, k = tensors[0].shape, tensors[-1].shape
+    if suits_kernel(*tensors) and ordinary(positions) and positions.dtype is torch.int64:
+        fits = len(tensors) <= 2 and len(q) in (3, 4) and (q[:-2], q[-1]) == (k[:-2], k[-1])
+        if fits and tensors[0].dtype is tensors[-1].dtype:
+            return native.rotate(tensors, half, positions=positions.expand(q[:-2]), turns=turns, gain=gain)
     dtype = accumulation_dtype(tensors[0].dtype)
-    angles = _angles(positions, half, base).to(positions.device, dtype)
-    cos, sin = angles.cos(), angles.sin()
+    angles = _angles(positions, turns).to(positions.device, dtype)
+    cos, sin = angles.cos() * gain, angles.sin() * gain
     rotated = []
     for x in tensors:
         a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], -1)

@@ -37,6 +37,11 @@ _DELTA = _GROUPED | {
 }
 _EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
 _CAPPED = {"sliding_window": 4, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4}
+_JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4}
+_BAMBA = {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+_KIMI = {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense"] * 2}
+_KIMI |= {"intermediate_size": 32, "num_key_value_heads": 4, "kv_lora_rank": 8}
+_KIMI |= {"linear_head_dim": 8, "linear_num_heads": 2}
 _MODELS = {
     "llama": ("LlamaForCausalLM", _GROUPED),
     "gpt2": ("GPT2LMHeadModel", {"scale_attn_by_inverse_layer_idx": True}),
@@ -52,6 +57,11 @@ _MODELS = {
     "qwen3_next": ("Qwen3NextForCausalLM", _DELTA | _EXPERTS),
     "olmo_hybrid": ("OlmoHybridForCausalLM", _DELTA),
     "recurrent_gemma": ("RecurrentGemmaForCausalLM", _GROUPED | {"num_hidden_layers": 3}),
+    "mpnet": ("MPNetForMaskedLM", {"intermediate_size": 32}),
+    "mamba2": ("Mamba2ForCausalLM", {"num_heads": 8, "head_dim": 8, "state_size": 4, "n_groups": 2}),
+    "jamba": ("JambaForCausalLM", _GROUPED | _JAMBA),
+    "bamba": ("BambaForCausalLM", _GROUPED | _BAMBA),
+    "kimi_linear": ("KimiLinearForCausalLM", _KIMI),
     "mamba": ("MambaForCausalLM", {"state_size": 4}),
     "lfm2": ("Lfm2ForCausalLM", _GROUPED | {"layer_types": ["conv", "full_attention"]}),
 }

@@ -38,6 +38,11 @@ def is_strided(x: Any) -> bool:
     return type(x) in _PLAIN_TYPES and x.is_cpu and x.layout is torch.strided and not x.is_nested
 
 
+def without_memory(kind: type[Tensor], shape: Any, dtype: torch.dtype) -> Tensor:
+    """A CPU tensor of a subclass with `__torch_dispatch__`, which has a shape and nothing else."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")  # type: ignore[no-any-return, attr-defined]
+
+
 def recorded(*tensors: Tensor | None) -> bool:
     """Whether autograd follows what is done with these tensors."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
@@ -75,10 +80,3 @@ def layout_check(tensors: list[Tensor]) -> Callable[..., bool]:
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
     return check
-
-
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x Wᵀ + bias by oneDNN. `linear` takes MKL, which leaves AVX-512 unused on AMD processors."""
-    bias = None if bias is None else bias.contiguous()
-    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
-    return y

@@ -13,6 +13,7 @@ from ._convolution import convolution, convolution_backward
 from ._dense import (
     activate,
     activate_backward,
+    lacks_instructions,
     linear,
     linear_backward,
     norm,
@@ -25,6 +26,7 @@ from ._program import ADDRESS, SCRATCH, SIZES, STRIDES, Patch, Program, run_kern
 from ._rotary import rotate
 from ._scan import scan, scan_backward
 from ._selection import hash_bits, kmeans, top_keys
+from ._selective import selective_scan, selective_scan_backward
 from ._softmax import softmax, softmax_backward
 
 SERVES = {"softmax": _softmax.SERVES, "scan": _scan.SERVES}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._support import memory
 from ..calls import Convolution, or_zeros
 from . import _library
 
@@ -33,7 +34,7 @@ def convolution_backward(
 ) -> list[Tensor]:
     x, weight, _, state = call[:4]
     found: dict[str, Any] = {
-        "d_x": x.new_empty(x.shape),
+        "d_x": memory.empty(x, x.shape),
         "d_weight": x.new_empty(weight.shape, dtype=torch.float32),
         "d_bias": x.new_empty(weight.shape[:1], dtype=torch.float32),
         "d_state": None if state is None else x.new_empty(state.shape),

@@ -9,14 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._support.autocast import without_autocast
-from ..._support.torch_internals.tensors import onednn_linear
+from ..._support import memory
 from ..calls import Activate, Linear, Norm
 from . import _library
 
-FEW_ROWS = 32
+_FEW_ROWS = 32
 _NARROWEST = 32  # With fewer inputs or outputs, tiles are mostly empty.
 _WORTH_PANELS = 1 << 21  # Multiplications. Below this, the call costs more than it saves.
-_WORTH_ONEDNN = 1 << 24  # Likewise.
 _ROWS_PER_SUM, _MOST_SUMS = 64, 256  # For the gradients of a norm's weight and bias.
 
 
@@ -31,30 +30,23 @@ def torch_is_tuned(dtype: torch.dtype) -> bool:
     return _library.is_intel() and (dtype is torch.float32 or build.has_pair_dots)
 
 
-def _route(x: Tensor, weight: Tensor) -> str:
-    """Who multiplies these fastest on this processor: "kernel", "onednn" or "torch"."""
+def outruns_torch(x: Tensor, weight: Tensor) -> bool:
+    """Whether our kernel is the fastest way to x Wᵀ on this processor."""
     outputs, width = weight.shape
     rows, dtype = x.numel() // width, x.dtype
-    if rows <= FEW_ROWS:
-        return "kernel" if weight.stride(1) == 1 else "torch"
-    build, work = _library.active(), rows * width * outputs
-    if work < _WORTH_PANELS or min(outputs, width) < _NARROWEST:
-        return "torch"
-    # oneDNN would first have torch copy a transposed x, as in a weight's gradient.
-    suits_onednn = dtype is torch.float32 and work >= _WORTH_ONEDNN and x.stride(-1) == 1
-    if suits_onednn and build.name == "avx512" and _has_onednn():
-        return "onednn"
-    has_instructions = dtype is torch.bfloat16 and build.has_pair_dots
-    return "torch" if has_instructions or torch_is_tuned(dtype) else "kernel"
+    if rows <= _FEW_ROWS and weight.stride(1) == 1:
+        return True
+    if lacks_instructions(dtype):
+        return True
+    if rows * width * outputs < _WORTH_PANELS or min(outputs, width, rows - 1) < _NARROWEST:
+        return False
+    return not torch_is_tuned(dtype) and not (dtype is torch.bfloat16 and _library.active().has_pair_dots)
 
 
-def _has_onednn() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
-
-
-def outruns_torch(x: Tensor, weight: Tensor) -> bool:
-    """Whether `linear` has a faster way than torch's own for x Wᵀ."""
-    return _route(x, weight) != "torch"
+def lacks_instructions(dtype: torch.dtype) -> bool:
+    """Whether torch has only its plainest loops for products in this dtype, at any size."""
+    build = _library.active()
+    return dtype is not torch.float32 and build.name != "baseline" and not build.has_pair_dots
 
 
 def _table(x: Tensor | None) -> Tensor | None:
@@ -63,19 +55,20 @@ def _table(x: Tensor | None) -> Tensor | None:
 
 def linear(call: Linear) -> tuple[Tensor, ...]:
     x, weight, bias, activation = call
-    route = _route(x, weight) if x.shape[-1] and len(weight) else "torch"
-    if route == "kernel":
+    if x.shape[-1] and len(weight) and outruns_torch(x, weight):
         (y,) = call.empty_results()
         _library.active().run(
             "linear", x=_table(x), weight=weight, bias=bias, y=_table(y), activation=activation
         )
         return (y,)
-    with without_autocast(x):
-        # Detached, because autograd forbids changing a view in place that was made without it.
-        y = (onednn_linear if route == "onednn" else functional.linear)(x, weight, bias).detach()
-    if activation == "none":
-        return (y.contiguous(),)
-    return activate(Activate(y, None, None, activation, 0.0))
+    (y,) = call._replace(activation="none").empty_results()
+    rows, table = x.flatten(0, -2) if x.dim() > 1 else x[None], y.view(-1, len(weight))
+    with torch.no_grad():
+        if bias is None:
+            torch.mm(rows, weight.t(), out=table)
+        else:
+            torch.addmm(bias, rows, weight.t(), out=table)
+    return (y,) if activation == "none" else activate(Activate(y, None, None, activation, 0.0))
 
 
 def linear_backward(call: Linear, results: object, *wanted: Any) -> list[Tensor]:
@@ -101,7 +94,7 @@ def activate(call: Activate) -> tuple[Tensor, ...]:
 def activate_backward(
     call: Activate, results: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]
 ) -> list[Tensor]:
-    found = call.x.new_empty(call.x.shape)
+    found = memory.empty(call.x, call.x.shape)
     _run_activation("activate_backward", call, x=call.x, y_gradient=gradients[0], x_gradient=found)
     return [found]
 
@@ -117,7 +110,7 @@ def norm_backward(
     call: Norm, results: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]
 ) -> list[Tensor]:
     x, width = call.x, call.x.shape[-1]
-    x_gradient, tasks = x.new_empty(x.shape), x.numel() // width // _ROWS_PER_SUM + 1
+    x_gradient, tasks = memory.empty(x, x.shape), x.numel() // width // _ROWS_PER_SUM + 1
     sums = x.new_empty((2, min(tasks, _MOST_SUMS), width), dtype=torch.float32)
     _library.active().run(
         "norm_backward",

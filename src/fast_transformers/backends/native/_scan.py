@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._support import memory
 from ..calls import Scan, or_zeros
 from . import _library
 
@@ -35,7 +36,7 @@ def _readable_gates(call: Scan) -> Scan:
 def _empty_gradient(name: str, x: Tensor) -> Tensor:
     """The gradient of a gate of one number per token is written as float32."""
     narrow = name == "d_beta" or (name == "d_log_decay" and x.shape[3] == 1)
-    return x.new_empty(x.shape, dtype=torch.float32 if narrow else x.dtype)
+    return memory.empty(x, x.shape, torch.float32 if narrow else x.dtype)
 
 
 def _fields(call: Scan) -> dict[str, Any]:
@@ -45,12 +46,12 @@ def _fields(call: Scan) -> dict[str, Any]:
 
 
 def _forward(call: Scan, output: Tensor, denominators: Tensor, *state: Tensor) -> None:
-    memory, key_sum = state or (None, None)
+    sums, key_sum = state or (None, None)
     _library.active().run(
         "scan",
         **_fields(call),
         output=output,
-        final_memory=memory,
+        final_memory=sums,
         final_key_sum=key_sum,
         denominators=denominators,
     )

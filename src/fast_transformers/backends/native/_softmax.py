@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._support import memory
 from ..calls import Softmax, or_zeros
 from . import _library
 
@@ -91,8 +92,8 @@ def softmax_backward(
     output, _, peak, total, wide = results
     if q.dtype != torch.float32:
         output = wide if call.keep_wide else softmax(call._replace(keep_wide=True))[4]
-    dq = q.new_empty(q.shape)
-    dk, dv = (x.new_empty(x.shape, dtype=torch.float32) for x in (k, v))
+    dq = memory.empty(q, q.shape)
+    dk, dv = (memory.empty(x, x.shape, torch.float32) for x in (k, v))
     d_mask = mask.new_zeros(mask.shape) if mask is not None and needed[3] else None
     d_sinks = peak.new_empty(peak.shape) if sinks is not None and needed[4] else None
     _library.active().run(

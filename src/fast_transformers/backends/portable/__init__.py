@@ -14,4 +14,5 @@ from ._dense import (
 )
 from ._scan import scan, scan_backward
 from ._selection import hash_bits, kmeans, top_keys
+from ._selective import selective_scan, selective_scan_backward
 from ._softmax import softmax, softmax_backward, softmax_weights

@@ -12,10 +12,10 @@ from transformers.utils import output_capturing
 
 from ..._routes.first_pass import FirstPass
 from ..._routes.limits import attention_obstacle
+from ..._routes.padding import attend
 from ..._routes.watch import Unwatched, under
 from ..._support.names import names_in
 from ..._support.torch_internals.modules import has_global_hooks, has_hooks
-from ...functional import softmax_attention
 from ._table import INTERFACE, rebound
 
 _EAGER_ARGUMENTS = {
@@ -75,7 +75,7 @@ class Attention(Unwatched):
         module, mask, bias = given["module"], given["attention_mask"], given.get("position_bias")
         q, k, v = (given[name].transpose(1, 2) for name in ("query", "key", "value"))
         y = self.counted(
-            softmax_attention,
+            attend,
             q,
             k,
             v,

@@ -2,7 +2,7 @@
 
 Delta, Mamba and convolution layers learn of padding from a 2-D mask, and of packing from `seq_idx`.
 Any other sign reaches only the attention layers, and the rest would mix the sequences unnoticed.
-Where those are all our delta layers, each sign is translated for both. Otherwise it is refused.
+Where those all run on our kernels, each sign is translated for both. Otherwise it is refused.
 """
 
 import inspect
@@ -19,9 +19,10 @@ from ..._support.torch_internals.tracing import constant_when_compiling
 from ..._support.values import require
 from ._masks import allowed_by, if_packed, marked_starts, starts_of
 from ._mixers import is_mixer
+from ._scans import packing
 
 _LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"}
-_SEPARABLE = {"linear_attention", "full_attention", "sliding_attention"}
+_SEPARABLE = _LAYER_TYPES | {"full_attention", "sliding_attention", "moe", "mlp"}
 _PACKED = (
     "The recurrent layers of this model cannot keep packed sequences or padding apart by {}. "
     "Give each sequence a row of its own, and mark padding in a 2-D attention_mask."
@@ -44,7 +45,7 @@ def _is_hybrid(module: nn.Module) -> bool:
 
 
 class Packing(Route):
-    """Tells both the attention and the delta layers of packed sequences, whatever marked them."""
+    """Tells both the attention and the other layers of packed sequences, whatever marked them."""
 
     compiles = True
 
@@ -55,7 +56,11 @@ class Packing(Route):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self.names, args, strict=False)) | kwargs
         if changes := _translation(self.module, given):
-            return self.stock(**given | changes)
+            before = 0 if torch.compiler.is_compiling() else packing.layers
+            output = self.stock(**given | changes)
+            if not torch.compiler.is_compiling() and packing.layers - before < _mixers(self.module):
+                raise ValueError(_PACKED.format("any sign, since the model does not hand them on"))
+            return output
         output = self.stock(*args, **kwargs)
         self.check(given, output)
         return output
@@ -86,7 +91,7 @@ def _translation(stack: Any, given: dict[str, Any]) -> dict[str, Any] | None:
             return None
         return {"seq_idx": starts.cumsum(1) - 1, "use_cache": False}
 
-    if not _has_mixers(stack):
+    if not _mixers(stack):
         return None
     if not is_separable(stack):
         raise ValueError(_PACKED.format("seq_idx or cu_seq_lens_q"))
@@ -102,7 +107,9 @@ def _translation(stack: Any, given: dict[str, Any]) -> dict[str, Any] | None:
             ValueError,
         )
         changes["attention_mask"] = None
-        if given.get("position_ids") is None:
+        if "position_ids" not in inspect.signature(type(stack).forward).parameters:
+            pass  # It has no attention.
+        elif given.get("position_ids") is None:
             index = torch.arange(starts.shape[1], device=starts.device)
             changes["position_ids"] = index - index.where(starts, 0).cummax(1).values
         else:
@@ -129,19 +136,15 @@ def _implied_starts(
 
 
 @constant_when_compiling
-def _has_mixers(stack: nn.Module) -> bool:
-    return any(map(is_mixer, stack.modules()))
+def _mixers(stack: nn.Module) -> int:
+    return sum(map(is_mixer, stack.modules()))
 
 
 @constant_when_compiling
 def is_separable(stack: Any) -> bool:
-    """Whether only delta layers, and attention that obeys its mask, look along a row."""
-    types = stack.config.layer_types
-    deltas = sum(map(is_mixer, stack.modules()))
+    """Whether only our kernels, and attention that obeys its mask, look along a row."""
     convolutions = sum(isinstance(module, nn.Conv1d) for module in stack.modules())
-    return set(types) <= _SEPARABLE and 0 < deltas == convolutions == types.count(
-        "linear_attention"
-    )
+    return set(stack.config.layer_types) <= _SEPARABLE and 0 < _mixers(stack) == convolutions
 
 
 def _text_positions(given: dict[str, Any]) -> Tensor | None:

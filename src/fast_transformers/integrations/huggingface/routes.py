@@ -7,12 +7,14 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..._routes.limits import obstacle
+from ..._routes.padding import start
 from ..._routes.route import Route, Routes
 from ..._routes.torch_layers import Dense
 from ..._support.names import names_in
 from ..._support.options import check_is_module
 from ...functional.dense import linear
 from ._attention import Attention
+from ._blocks import block_for
 from ._mixers import Mixer, is_mixer
 from ._packing import Packing, StrictPacking, is_recurrent_stack
 from ._table import INTERFACE as INTERFACE
@@ -27,7 +29,7 @@ def route_for(module: nn.Module) -> type[Route] | None:
         return TransposedDense
     if is_mixer(module):
         return Mixer
-    return Attention if INTERFACE in names_in(forward) else None
+    return Attention if INTERFACE in names_in(forward) else block_for(module)
 
 
 def assistant_for(module: nn.Module) -> type[Route] | None:
@@ -41,11 +43,11 @@ class TransposedDense(Dense):
         weight, bias = self.module.weight, self.module.bias
         if self.declines(obstacle(x, weight, bias)):
             return self.stock(x)
-        return self.counted(linear, x, weight.t(), bias)
+        return self.counted(linear, start(x), weight.t(), bias)
 
 
 def use_native_delta(model: nn.Module) -> Routes:
-    """Run the gated delta rule of a Qwen3-Next, Qwen3.5 or related model on our CPU kernels.
+    """Run the delta rule, Mamba scans and short convolutions of a model on our CPU kernels.
 
     Packed sequences stay apart. Other models, and this one on other devices, keep their kernels.
 
@@ -56,7 +58,7 @@ def use_native_delta(model: nn.Module) -> Routes:
     layers = list(filter(is_mixer, model.modules()))
     if not layers:
         raise ValueError(
-            f"{type(model).__name__} has no gated DeltaNet layer, as Qwen3-Next and Qwen3.5 do. "
+            f"{type(model).__name__} has no gated DeltaNet, KDA, Mamba or convolution layer. "
             "For softmax attention, call use_attention."
         )
     handle = Routes()

@@ -1,0 +1,165 @@
+"""Small modules of transformers, each as one or two passes over memory.
+
+Families copy these from one another, so a forward is known by its code, whatever its class.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import activations
+from transformers.models.bert import modeling_bert as bert
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.modernbert import modeling_modernbert as modernbert
+
+from ..._layers.dense import dropout_rate
+from ..._routes.limits import obstacle
+from ..._routes.padding import Lazy, rowwise
+from ..._routes.route import Route
+from ..._routes.torch_layers import is_bare
+from ..._routes.watch import Unwatched
+from ..._support.names import same_code
+from ..._support.plain import is_plain, is_torch_function
+from ..._support.torch_internals.tensors import recorded
+from ...backends import native
+from ...functional import dense
+from ...functional.rotary import suits_kernel
+
+
+def _kernel_name(activation: Any) -> str | None:
+    """What the kernels call one of transformers' activations."""
+    if is_plain(activation, activations.GELUActivation):
+        name = "gelu" if activation.act is functional.gelu else None
+    elif is_plain(activation, activations.SiLUActivation) or is_plain(activation, nn.SiLU):
+        name = "silu"
+    else:
+        name = "relu" if is_plain(activation, nn.ReLU) else None
+    return name if name and is_torch_function(name) else None
+
+
+def _project(linear: Any, x: Tensor, activation: str = "none") -> Tensor:
+    return dense.linear(x, linear.weight, linear.bias, activation)
+
+
+def _gated(gate: Tensor, value: Tensor) -> Tensor:
+    return gate * value if recorded(gate, value) else gate.mul_(value)
+
+
+class Block(Unwatched):
+    """`fused` does the work of the module and its `parts`, if nobody could see the difference."""
+
+    label = "fused block"
+    parts: tuple[tuple[str, type[nn.Module]], ...] = ()
+    activation: str | None = None  # The name of that child.
+
+    def compute(self, /, *args: Any, **kwargs: Any) -> Any:
+        children = self.module._modules
+        name = _kernel_name(children.get(self.activation)) if self.activation else "none"
+        is_hidden = name and all(is_bare(children.get(part), kind) for part, kind in self.parts)
+        reason = obstacle(*args) if args and not kwargs else "it is called with keywords"
+        if self.declines(reason or (None if is_hidden else "a part is hooked, wrapped or unknown")):
+            return self.stock(*args, **kwargs)
+        return self.counted(rowwise, lambda *tensors: self.fused(self.module, name, *tensors), *args)
+
+    fused: Any
+
+
+class Expansion(Block):
+    parts, activation = (("dense", nn.Linear),), "intermediate_act_fn"
+
+    def fused(self, module: Any, activation: str, x: Tensor) -> Tensor:
+        return _project(module.dense, x, activation)
+
+
+class NormedSum(Block):
+    parts = ("dense", nn.Linear), ("dropout", nn.Dropout), ("LayerNorm", nn.LayerNorm)
+
+    def fused(self, module: Any, activation: str, x: Tensor, residual: Tensor) -> Tensor:
+        y, norm = _project(module.dense, x), module.LayerNorm
+        options = norm.normalized_shape, norm.weight, norm.bias, norm.eps
+        if rate := dropout_rate(module.dropout):
+            return dense.layer_norm(dense.activate(y, "none", rate, residual), *options)
+        return dense.layer_norm(y, *options, residual)
+
+
+class GatedNetwork(Block):
+    parts = ("gate_proj", nn.Linear), ("up_proj", nn.Linear), ("down_proj", nn.Linear)
+    activation = "act_fn"
+
+    def fused(self, module: Any, activation: str, x: Tensor) -> Tensor:
+        hidden = _gated(_project(module.gate_proj, x, activation), _project(module.up_proj, x))
+        return _project(module.down_proj, hidden)
+
+
+class JoinedGatedNetwork(Block):
+    parts, activation = (("Wi", nn.Linear), ("drop", nn.Dropout), ("Wo", nn.Linear)), "act"
+
+    def fused(self, module: Any, activation: str, x: Tensor) -> Tensor:
+        weights, bias = module.Wi.weight.chunk(2), module.Wi.bias
+        biases = (None, None) if bias is None else bias.chunk(2)
+        hidden = _gated(*map(dense.linear, (x, x), weights, biases, (activation, "none")))
+        return _project(module.Wo, dense.activate(hidden, "none", dropout_rate(module.drop)))
+
+
+class RootMeanSquare(Block):
+    label = "norm"
+
+    def fused(self, module: Any, activation: str, x: Tensor) -> Tensor:
+        weight = module.weight
+        if weight.dtype is not x.dtype or weight.shape != x.shape[-1:]:
+            return self.stock(x)  # type: ignore[no-any-return]
+        return dense.rms_norm(x, weight.shape, weight, module.variance_epsilon)
+
+
+#: A forward, the names that it must use if it still is what we take it for, and our route.
+_BLOCKS = [
+    (bert.BertIntermediate.forward, "dense intermediate_act_fn", Expansion),
+    (bert.BertOutput.forward, "dense dropout LayerNorm", NormedSum),
+    (llama.LlamaMLP.forward, "down_proj act_fn gate_proj up_proj", GatedNetwork),
+    (modernbert.ModernBertMLP.forward, "Wi chunk Wo drop act", JoinedGatedNetwork),
+    (
+        llama.LlamaRMSNorm.forward,
+        "dtype to torch float32 pow mean rsqrt variance_epsilon weight",
+        RootMeanSquare,
+    ),
+]
+_ROTATIONS = [
+    (llama.apply_rotary_pos_emb, "unsqueeze rotate_half"),
+    (modernbert.apply_rotary_pos_emb, "dtype unsqueeze float rotate_half to"),
+]
+
+
+def block_for(module: nn.Module) -> type[Route] | None:
+    forward = type(module).forward
+    return next((kind for known, names, kind in _BLOCKS if same_code(forward, known, names)), None)
+
+
+def is_plain_rotation(function: Any) -> bool:
+    """Whether it is x · cos + (−second half, first half) · sin."""
+    halves = getattr(function, "__globals__", {}).get("rotate_half")
+    return same_code(halves, llama.rotate_half, "shape torch cat") and any(
+        same_code(function, function_in(known), names) for known, names in _ROTATIONS
+    )
+
+
+def function_in(value: Any) -> Any:
+    """The `kernels` package wraps some functions in a module, which holds them in a closure."""
+    is_wrapped = isinstance(value, nn.Module)
+    return inspect.getclosurevars(type(value).forward).nonlocals["func"] if is_wrapped else value
+
+
+def rotation(
+    route: Route, theirs: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+) -> Any:
+    """q and k are (N, H, L, E), and cos and sin (N or 1, L, E)."""
+    fits = unsqueeze_dim == 1 and type(q) is not Lazy and q.dim() == k.dim() == cos.dim() + 1 == 4
+    if fits and suits_kernel(q, k, cos, sin) and q.dtype is k.dtype is cos.dtype is sin.dtype:
+        batch, _, length, width = q.shape
+        shapes = (batch, length, width), (1, length, width)
+        if width % 2 == 0 and cos.shape == sin.shape in shapes and (k.shape[0], *k.shape[2:]) == shapes[0]:
+            tables = cos.expand(shapes[0]), sin.expand(shapes[0])
+            turned = native.rotate([q.transpose(1, 2), k.transpose(1, 2)], width // 2, tables=tables)
+            return turned[0].transpose(1, 2), turned[1].transpose(1, 2)
+    return theirs(q, k, cos, sin, unsqueeze_dim)
