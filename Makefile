@@ -41,7 +41,7 @@ cross: $(DONE)/build $(DONE)/cross
 bench: $(DONE)/package
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-peers: build/peers/fast_transformers build/release/fast_transformers build/llama/llama_cpp
+peers: build/peers/fast_transformers build/llama/llama_cpp
 	$(INSTALL) --no-deps openvino # Without its telemetry package.
 
 # llama.cpp, compiled for this machine's CPU. Its rows also need transformers, from the tests.
@@ -49,12 +49,6 @@ build/llama/llama_cpp: | $(DONE)/package $(DONE)/test
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DGGML_METAL=OFF -DLLAVA_BUILD=OFF" \
 		$(INSTALL) --no-deps --no-build-isolation --no-binary llama-cpp-python \
 		--target build/llama llama-cpp-python==0.3.38 diskcache==5.6.4 gguf==0.19.0
-
-# An earlier release of this package, for the rows that measure a change against it.
-build/release/fast_transformers: | $(DONE)/package
-	rm -rf build/release-source && mkdir -p build/release-source
-	git archive 787a706 | tar -x -C build/release-source
-	$(INSTALL) --no-deps --no-build-isolation --target build/release build/release-source
 
 # The original, for the benchmark. It compiles for minutes, and for CUDA too if it finds nvcc.
 WITHOUT_NVCC = $$(IFS=:; for d in $$PATH; do [ -x "$$d/nvcc" ] || printf %s: "$$d"; done)

@@ -19,12 +19,14 @@ nav:
   - Use:
       - masks.md
       - language-models.md
+      - long-texts.md
       - generation.md
       - gated-attention.md
       - functional.md
       - events.md
       - classic.md
       - accelerate.md
+      - quantize.md
       - huggingface.md
   - Scale:
       - backends.md

@@ -12,15 +12,19 @@ import torch
 _BUILD = Path(__file__).parent.parent / "build/llama"
 
 
-def greedy_generator(model: Any) -> Callable[[list[int], int], list[int]]:
-    """(prompt, count) ↦ new tokens, with weights and cache in the model's dtype."""
+def greedy_generator(model: Any, q8_0: bool = False) -> Callable[[list[int], int], list[int]]:
+    """(prompt, count) ↦ new tokens, with weights and cache in the model's dtype.
+
+    With `q8_0`, the weights are in that format, and the cache has llama.cpp's default, float16.
+    """
     sys.path.append(str(_BUILD))
     import llama_cpp
 
     threads, kind = torch.get_num_threads(), _ggml_type(model.dtype)
-    options = {"n_threads": threads, "n_threads_batch": threads, "type_k": kind, "type_v": kind}
+    options = {"n_threads": threads, "n_threads_batch": threads, "n_ctx": 1024}
+    options |= {} if q8_0 else {"type_k": kind, "type_v": kind}
     with tempfile.TemporaryDirectory() as folder:
-        _write_gguf(model, path := f"{folder}/model.gguf")
+        _write_gguf(model, path := f"{folder}/model.gguf", q8_0)
         peer = llama_cpp.Llama(path, use_mmap=False, verbose=False, **options)
 
     def generate(prompt: list[int], count: int) -> list[int]:
@@ -41,7 +45,7 @@ def _ggml_type(dtype: torch.dtype) -> Any:
     return GGMLQuantizationType[{torch.float32: "F32", torch.bfloat16: "BF16"}[dtype]]
 
 
-def _write_gguf(model: Any, path: str) -> None:
+def _write_gguf(model: Any, path: str, q8_0: bool) -> None:
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
@@ -62,6 +66,9 @@ def _write_gguf(model: Any, path: str) -> None:
             x = x.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         x = x.float() if x.dim() == 1 else x  # Its norms take only float32.
         data, kind = x.view(torch.uint8).numpy(), _ggml_type(x.dtype)
+        if q8_0 and x.dim() == 2:
+            kind = gguf.GGMLQuantizationType.Q8_0
+            data = gguf.quantize(x.float().numpy(), kind)
         writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

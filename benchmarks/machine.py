@@ -55,12 +55,17 @@ def in_turns(timers: Sequence[Timer], rounds: int, patience: float = 10) -> list
 
 
 def print_table(
-    title: str, columns: Sequence[str], measure: Callable[[Any], list[str]], rows: Sequence[Any]
+    title: str,
+    columns: Sequence[str],
+    measure: Callable[[Any], list[Any]],
+    rows: Sequence[Any],
 ) -> None:
-    """Measures each row, and prints Markdown. The bar has no thread that could disturb a timing."""
+    """Prints as Markdown the line, or the lines, of each row. No thread draws the bar."""
     table = Table(*columns, title=title, box=box.MARKDOWN)
     try:
         for row in track(rows, "Measuring", auto_refresh=False, console=Console(stderr=True)):
-            table.add_row(*measure(row))
+            cells = measure(row)
+            for line in cells if isinstance(cells[0], list) else [cells]:
+                table.add_row(*line)
     finally:  # An interrupted run keeps its minutes of results.
-        Console(width=120).print(table)
+        Console(width=150).print(table)

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from machine import fma_limit, in_turns, print_table
-from works import ORIGINAL, RELEASE, Row, Side, agree
+from works import ORIGINAL, Row, Side, agree
 
 ROOT = Path(__file__).parent.parent
 # By path, because in the original's process our package cannot be imported.
@@ -57,10 +57,10 @@ class Contender:
         return self.process.submit(_measure, quantity).result()
 
 
-def compare(row: Row, args: argparse.Namespace, limit: float) -> list[str]:
-    """The cells of one row."""
+def compare(row: Row, args: argparse.Namespace, limit: float) -> list[list[str]]:
+    """The lines of one row."""
     ours = Contender(row.ours, args.threads)
-    peers, libraries = {}, {ORIGINAL: args.original, RELEASE: args.release}
+    peers, libraries = {}, {ORIGINAL: args.original}
     for name, side in row.peers.items():
         if name not in libraries or (libraries[name] / "fast_transformers").is_dir():
             with suppress(ModuleNotFoundError):
@@ -75,9 +75,12 @@ def compare(row: Row, args: argparse.Namespace, limit: float) -> list[str]:
     share = f"{row.operations / ours_time / limit:.0%}" if row.operations else ""
     cells = [row.name, _milliseconds(ours_time), _mebibytes(ours_peak), share]
     if not peers:
-        return [*cells, "not installed"]
-    best, name, peak = min(zip(times, peers, peaks, strict=True))
-    return [*cells, name, _milliseconds(best), _mebibytes(peak), f"{best / ours_time:.2f}×"]
+        return [[*cells, "not installed"]]
+    ranked = sorted(zip(times, peers, peaks, strict=True))
+    return [
+        [*cells, name, _milliseconds(time), _mebibytes(peak), f"{time / ours_time:.2f}×"]
+        for time, name, peak in (ranked if row.every_peer else ranked[:1])
+    ]
 
 
 def all_rows() -> list[Row]:
@@ -103,7 +106,6 @@ def main() -> None:
     parser.add_argument(
         "--original", type=Path, default=ROOT / "build/peers", help="where `make peers` put it"
     )
-    parser.add_argument("--release", type=Path, default=ROOT / "build/release", help="likewise")
     args = parser.parse_args()
     rows = [row for row in all_rows() if any(word in row.name for word in args.words or [""])]
     if not rows or min(args.threads, args.rounds) < 1:
@@ -116,7 +118,7 @@ def main() -> None:
         f"torch {torch.__version__}, {native.instruction_set()}, {args.threads} threads, "
         f"FMA limit {limit / 1e9:.0f} GFLOP/s"
     )
-    columns = "Work", "ms", "MiB", "Of limit", "Fastest peer", "Its ms", "Its MiB", "Ratio"
+    columns = "Work", "ms", "MiB", "Of limit", "Peer", "Its ms", "Its MiB", "Ratio"
     print_table(title, columns, partial(compare, args=args, limit=limit), rows)
 
 

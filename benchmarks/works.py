@@ -4,9 +4,12 @@ The original has our import name, so one function serves both libraries, each in
 With `exact`, a row that is random takes settings under which all sides must agree.
 """
 
+import json
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +20,15 @@ Work = Callable[[], list[Tensor]]
 Side = Callable[..., Work]
 L, H, E = 4096, 8, 64
 ORIGINAL = "the original"
-RELEASE = "commit 787a706"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: The variable that holds the path of xquad.en.json. The rows that need it are left out without.
+XQUAD = "XQUAD"
+
+
+def xquad() -> list[dict[str, Any]]:
+    """Its 240 paragraphs, each with a `context` and its `qas`."""
+    articles = json.loads(Path(os.environ[XQUAD]).read_bytes())["data"]
+    return [paragraph for article in articles for paragraph in article["paragraphs"]]
 
 
 def random(*shapes: tuple[int, ...]) -> list[Tensor]:
@@ -143,6 +154,7 @@ class Row(NamedTuple):
     peers: dict[str, Side]
     operations: float = 0  # The multiplications and additions that its formula needs.
     same_result: bool = True  # False where the peer is a limit, such as reading the weights.
+    every_peer: bool = False  # A line for each, and not only for the fastest.
 
 
 def shared(name: str, side: Side, operations: float = 0) -> Row:

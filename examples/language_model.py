@@ -38,9 +38,8 @@ def main(argv=None):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     for step in range(1, args.steps + 1):
         batch = [torch.tensor(document) for document in random.choices(documents, k=8)]
-        cu_seqlens = torch.tensor([0, *accumulate(len(x) - 1 for x in batch)])
-        logits = model(torch.cat([x[:-1] for x in batch])[None], cu_seqlens=cu_seqlens)
-        loss = torch.nn.functional.cross_entropy(logits[0], torch.cat([x[1:] for x in batch]))
+        cu_seqlens = torch.tensor([0, *accumulate(map(len, batch))])
+        loss = model.loss(torch.cat(batch)[None], cu_seqlens=cu_seqlens)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -8,7 +8,7 @@ from backends.native.harness import KERNELS, running_on
 import fast_transformers.builders  # noqa: F401 (the built-in types must outlive `registry`)
 from fast_transformers import use_backend
 from fast_transformers.attention_registry import AttentionRegistry, RecurrentAttentionRegistry
-from fast_transformers.backends.native import _dense, _library
+from fast_transformers.backends.native import _library
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Or onnxruntime reports each session to its makers.
 

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 from llama_cpp_peer import greedy_generator
+from works import SMOLLM2 as MODEL
 from works import Row, Work
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHORT_PROMPT, NEW_TOKENS, LONG_PROMPT = 12, 32, 2048
+SHORT_PROMPT, NEW_TOKENS = 12, 32
 Generate = Callable[[list[int], int], list[int]]
 
 
-def _ours(dtype: torch.dtype) -> Generate:
+def _ours(dtype: torch.dtype, quantize: bool = False) -> Generate:
     from fast_transformers.models import LanguageModel
 
-    model = LanguageModel.from_pretrained(MODEL, dtype)
+    model = LanguageModel.from_pretrained(MODEL, dtype, quantize=quantize)
     return lambda prompt, count: model.generate([prompt], count)[0]
 
 
@@ -44,8 +44,8 @@ def _transformers(dtype: torch.dtype, accelerated: bool = False) -> Generate:
     return generate
 
 
-def _llama_cpp(dtype: torch.dtype) -> Generate:
-    return greedy_generator(_their_model(dtype))
+def _llama_cpp(dtype: torch.dtype, q8_0: bool = False) -> Generate:
+    return greedy_generator(_their_model(dtype), q8_0)
 
 
 def _counting(
@@ -60,35 +60,37 @@ def _counting(
     return lambda: [torch.tensor(generate(prompt, count))[:, None] >> torch.arange(16) & 1]
 
 
-def _reading(dtype: torch.dtype, *, exact: bool) -> Work:
-    """All threads sum the bytes of the weights, in one block, once for each new token."""
-    size = sum(x.nbytes for x in _their_model(dtype).parameters())
-    block = torch.ones(size // 4)
-    return lambda: [block.sum() for _ in range(1 if exact else NEW_TOKENS)]
-
-
-def _decoding_rows(dtype: torch.dtype) -> list[Row]:
-    name = f"SmolLM2, {NEW_TOKENS} tokens, {str(dtype).removeprefix('torch.')}"
+def _decoding_row(dtype: torch.dtype) -> Row:
     ours, transformers, llama_cpp = (
         partial(_counting, load, dtype, SHORT_PROMPT, NEW_TOKENS)
         for load in (_ours, _transformers, _llama_cpp)
     )
-    reading = {"reading the weights": partial(_reading, dtype)}
-    return [
-        Row(name, ours, {"transformers": transformers}),
-        Row(f"{name}, against llama.cpp", ours, {"llama.cpp": llama_cpp}),
-        Row(f"{name}, against memory", ours, reading, same_result=False),
-    ]
+    name = f"SmolLM2, {NEW_TOKENS} tokens, {str(dtype).removeprefix('torch.')}"
+    return Row(name, ours, {"transformers": transformers, "llama.cpp": llama_cpp}, every_peer=True)
 
 
-def _prompt_row() -> Row:
-    ours, theirs = (
-        partial(_counting, load, torch.float32, LONG_PROMPT, 1)
-        for load in (_ours, partial(_transformers, accelerated=True))
-    )
-    return Row(f"SmolLM2, a prompt of {LONG_PROMPT:,}", ours, {"transformers, accelerated": theirs})
+def _row(name: str, length: int, count: int, ours: Any, peers: dict[str, Any]) -> Row:
+    def side(load: Any) -> Any:
+        return partial(_counting, load, torch.float32, length, count)
+
+    return Row(name, side(ours), {x: side(load) for x, load in peers.items()}, every_peer=True)
 
 
-ROWS = [*_decoding_rows(torch.float32), *_decoding_rows(torch.bfloat16), _prompt_row()]
+_accelerated, _int8 = partial(_transformers, accelerated=True), partial(_ours, quantize=True)
+_INT8_PEERS = {"llama.cpp, Q8_0": partial(_llama_cpp, q8_0=True), "ours, float32": _ours}
+ROWS = [
+    _decoding_row(torch.float32),
+    _decoding_row(torch.bfloat16),
+    _row("SmolLM2, a prompt of 2,048", 2048, 1, _ours, {"transformers, accelerated": _accelerated}),
+    _row(
+        "accelerate SmolLM2's generate, 32 tokens",
+        SHORT_PROMPT,
+        NEW_TOKENS,
+        _accelerated,
+        {"untouched": _transformers},
+    ),
+    _row("int8 SmolLM2, a prompt of 512", 512, 1, _int8, _INT8_PEERS),
+    _row("int8 SmolLM2, 32 tokens", SHORT_PROMPT, NEW_TOKENS, _int8, _INT8_PEERS),
+]
 if find_spec("transformers") is None:  # Our side needs it too. `make peers` installs it.
     ROWS = []

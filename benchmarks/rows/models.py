@@ -2,18 +2,12 @@
 
 from functools import partial
 
-from works import E, H, Row, encoder, shared, steps, torch_encoder
+from works import E, H, Row, encoder, shared, steps
 
 _DENSE = 4 * 4000 * 2 * (4 * 512 * 512 + 2 * 512 * 1024)
 
 ROWS = [
     shared("linear encoder", partial(encoder, "linear"), _DENSE + 4 * 4 * 4000 * H * E * E),
-    Row(
-        "full encoder",
-        partial(encoder, "full"),
-        {"nn.TransformerEncoder": torch_encoder},
-        _DENSE + 4 * 4 * 4000 * H * E * 1000,
-    ),
     shared("784 linear steps", partial(steps, "linear", 1)),
     shared("784 full steps, batch 16", partial(steps, "full", 16)),
     Row(

@@ -5,17 +5,17 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
-from works import RELEASE, L, Row, Work, qkv_inputs, work_of
+from works import L, Row, Work, qkv_inputs, work_of
 
 
-def portable(kind: str, train: bool, length: int = L, *, exact: bool) -> Work:
+def portable(kind: str, train: bool, backend: str, length: int = L, *, exact: bool) -> Work:
     from fast_transformers import use_backend
     from fast_transformers.functional import delta_attention, linear_attention
 
     packed = torch.tensor([*range(0, length, 100), length])
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with use_backend("portable"):
+        with use_backend(backend):
             if kind == "packed":
                 return linear_attention(q, k, v, causal=True, cu_seqlens=packed)
             if kind == "gated":
@@ -28,7 +28,7 @@ def portable(kind: str, train: bool, length: int = L, *, exact: bool) -> Work:
 
 def _row(name: str, kind: str, train: bool) -> Row:
     side = partial(portable, kind, train)
-    return Row(name, side, {RELEASE: side})
+    return Row(name, partial(side, "portable"), {"ours, native": partial(side, "native")})
 
 
 ROWS = [

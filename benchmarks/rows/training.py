@@ -4,7 +4,19 @@ from functools import partial
 from typing import Any
 
 import torch
-from works import RELEASE, E, H, Row, Work, built, encoder, random, seeded, torch_model
+from works import (
+    ORIGINAL,
+    E,
+    H,
+    Row,
+    Work,
+    built,
+    encoder,
+    random,
+    seeded,
+    torch_encoder,
+    torch_model,
+)
 
 _X = 4, 1000, H * E
 _DENSE = 4 * 4000 * 2 * (4 * 512 * 512 + 2 * 512 * 1024)
@@ -63,18 +75,20 @@ ROWS = [
         Row(
             f"{kind} encoder, training step",
             partial(training_step, kind),
-            {RELEASE: partial(training_step, kind)},
+            {ORIGINAL: partial(training_step, kind)},
             3 * (_DENSE + attention),
         )
         for kind, attention in _ATTENTION.items()
     ),
-    *(
-        Row(
-            f"full encoder beside {name}",
-            partial(encoder, "full"),
-            {name: side},
-            _DENSE + _ATTENTION["full"],
-        )
-        for name, side in {"onnxruntime": onnx_runtime, "OpenVINO": open_vino}.items()
+    Row(
+        "full encoder",
+        partial(encoder, "full"),
+        {
+            "nn.TransformerEncoder": torch_encoder,
+            "onnxruntime": onnx_runtime,
+            "OpenVINO": open_vino,
+        },
+        _DENSE + _ATTENTION["full"],
+        every_peer=True,
     ),
 ]

@@ -12,7 +12,7 @@
 
 // Whether the processor has the unit, and Linux lets this process use it.
 FT_EXPORT int ft_request_matrix_unit() {
-  constexpr unsigned kBfloat16AndTiles = 1 << 22 | 1 << 24;
+  constexpr unsigned kBfloat16AndTiles = 1 << 22 | 1 << 24 | 1 << 25;  // And int8.
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   unsigned a, b, c, d;
   return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kBfloat16AndTiles) == kBfloat16AndTiles &&
@@ -48,6 +48,11 @@ FT_INLINE void store_register(Matrix m) {
 template <int Sum, int A, int B>
 FT_INLINE void add_product() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sum), "i"(A), "i"(B));
+}
+
+template <int Sum, int A, int B>
+FT_INLINE void add_byte_product() {
+  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sum), "i"(A), "i"(B));
 }
 
 // The corner of m, as a whole square. What lies beyond its end may be NaN, so zeros stand in.
@@ -128,11 +133,34 @@ void MatrixUnit::multiply(const Product& product) {
   }
 }
 
+void MatrixUnit::multiply_bytes(Matrix sums, const int8_t* rows, Index stride, const char* first,
+                                const char* second, Index depth) {
+  const auto square = [](const void* start, Index bytes) {
+    return Matrix{static_cast<float*>(const_cast<void*>(start)), bytes / 4};
+  };
+  clear_register<0>(), clear_register<1>(), clear_register<2>(), clear_register<3>();
+  for (Index at = 0; at < depth; at += 4 * kSide) {
+    load_register<4>(square(rows + at, stride));
+    load_register<6>(square(first + at * kSide, 4 * kSide));
+    add_byte_product<0, 4, 6>();
+    load_register<7>(square(second + at * kSide, 4 * kSide));
+    add_byte_product<1, 4, 7>();
+    load_register<5>(square(rows + kSide * stride + at, stride));
+    add_byte_product<2, 5, 6>();
+    add_byte_product<3, 5, 7>();
+  }
+  store_register<0>(sums), store_register<1>(sums.from(0, kSide));
+  store_register<2>(sums.from(kSide, 0)), store_register<3>(sums.from(kSide, kSide));
+}
+
 #else
 
 FT_EXPORT int ft_request_matrix_unit() { return 0; }
 MatrixUnit::MatrixUnit() { static_cast<void>(saved_); }  // Or Clang warns that it is unused.
 MatrixUnit::~MatrixUnit() {}
 void MatrixUnit::multiply(const Product&) { std::terminate(); }
+void MatrixUnit::multiply_bytes(Matrix, const int8_t*, Index, const char*, const char*, Index) {
+  std::terminate();
+}
 
 #endif

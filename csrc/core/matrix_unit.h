@@ -1,4 +1,5 @@
-// Intel's AMX: eight registers of 16 x 16 entries, which multiply pairs of bfloat16s.
+// Intel's AMX: eight registers of 16 x 16 entries, which multiply pairs of bfloat16s or fours of
+// bytes.
 #pragma once
 
 #include "core/matrix.h"
@@ -19,4 +20,7 @@ class MatrixUnit {
 
   // For a dense, plain and paired left factor, with kOverwriteScaled or kScaleColumns.
   static void multiply(const Product& product);
+  // sums (32 x 32, int32) = 32 rows of signed bytes, times two blocks of packed unsigned ones.
+  static void multiply_bytes(Matrix sums, const int8_t* rows, Index stride, const char* first,
+                             const char* second, Index depth);
 };

@@ -7,6 +7,8 @@
 
 #if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define FT_INLINE inline __attribute__((always_inline))
@@ -151,6 +153,44 @@ FT_INLINE Bits widen(Bytes bytes) {
 #else
   return __builtin_convertvector(bytes, Bits);
 #endif
+}
+
+// Ties go to the even one.
+FT_INLINE Ints nearest_integers(Vec vector) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtps_epi32(0xffff, vector);
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtps_epi32(vector);
+#elif defined(__SSE2__)
+  return (Ints)_mm_cvtps_epi32(vector);
+#elif defined(__aarch64__)
+  return (Ints)vcvtnq_s32_f32(vector);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) vector[lane] = __builtin_rintf(vector[lane]);
+  return __builtin_convertvector(vector, Ints);
+#endif
+}
+
+// Of integers within +-127.
+FT_INLINE Bytes low_bytes(Ints whole) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)whole),
+                                         _mm256_extracti128_si256((__m256i)whole, 1));
+  return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
+#else
+  return __builtin_convertvector(whole, Bytes);
+#endif
+}
+
+FT_INLINE Vec from_int8(Bytes bytes) {
+#if defined(__AVX512F__)
+  const Ints whole = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)bytes);
+#elif defined(__AVX2__)
+  const Ints whole = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)bytes));
+#else
+  const Ints whole = (Ints)(widen(bytes) << 24) >> 24;
+#endif
+  return __builtin_convertvector(whole, Vec);
 }
 
 FT_INLINE Vec from_float16(Halves halves) {

@@ -8,7 +8,8 @@
 #include "core/matrix.h"
 #include "core/upcoming.h"
 
-enum class Dtype : int64_t { kAbsent, kFloat32, kBfloat16, kFloat16, kBool, kInt64 };
+// A row of kInt8 is contiguous, and its last four bytes are a float that scales the rest.
+enum class Dtype : int64_t { kAbsent, kFloat32, kBfloat16, kFloat16, kBool, kInt64, kByte, kInt8 };
 
 struct Tensor {
   char* data;
@@ -18,10 +19,11 @@ struct Tensor {
   explicit operator bool() const { return dtype != Dtype::kAbsent; }
 
   Index element_size() const {
-    constexpr Index kSizes[] = {0, 4, 2, 2, 1, 8};
+    constexpr Index kSizes[] = {0, 4, 2, 2, 1, 8, 1, 1};
     return kSizes[int(dtype)];
   }
   Index bytes() const { return element_size() * size[0] * size[1] * size[2] * size[3]; }  // If 4-D.
+  Index channels() const { return size[3] - (dtype == Dtype::kInt8 ? 4 : 0); }
   char* address(Index i, Index j = 0, Index k = 0, Index l = 0) const {
     return data + (i * stride[0] + j * stride[1] + k * stride[2] + l * stride[3]) * element_size();
   }
@@ -50,7 +52,7 @@ struct Rows {
   // For the layout (N, rows, H, width).
   static Rows of_head(const Tensor& t, Index n, Index h) {
     const Index bytes = t.element_size();
-    return {t.address(n, 0, h), t.dtype, t.stride[1] * bytes, t.stride[3] * bytes, t.size[3]};
+    return {t.address(n, 0, h), t.dtype, t.stride[1] * bytes, t.stride[3] * bytes, t.channels()};
   }
   // For the layout (N, H, rows, width).
   static Rows of_matrix(const Tensor& t, Index n, Index h) {

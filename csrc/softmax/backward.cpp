@@ -12,7 +12,7 @@ struct Arguments : SoftmaxCall {
   Tensor output;  // Float32, or the rows of dS would not sum to zero.
   Tensor peak, total, d_output;
   Tensor d_lse;  // Optional, as are the last two.
-  Tensor dq;
+  Tensor dq;  // Float32 zeros if each query has several groups.
   Tensor dk, dv;   // Float32.
   Tensor d_mask;   // Float32 zeros, expanded like the mask.
   Tensor d_sinks;  // (N,H,L): what each query adds to it.
@@ -187,7 +187,12 @@ class Gradients {
     const auto close = [&](const Tile& tile) {
       const Rows dq = Rows::of_head(call_.dq, block.n, block.h);
       transpose(key_rows_, tile.dq_transposed, dq.width, tile.count);
-      for (Index i = 0; i < tile.count; ++i) dq.write(tile.positions[i], key_rows_[i], call_.scale);
+      const bool adds = call_.groups_each();
+      for (Index i = 0; i < tile.count; ++i) {
+        (adds ? Rows::of_buffer(key_rows_, dq.width) : dq)
+            .write(adds ? i : tile.positions[i], key_rows_[i], call_.scale);
+        if (adds) dq.add(tile.positions[i], key_rows_[i]);
+      }
     };
     sweep(call_, block, next, tiles_,
           {{&call_.k, &call_.v, &call_.dk, &call_.dv},
@@ -221,8 +226,10 @@ void run_whole_chains(const Arguments& call, const Chains& chains, Index threads
   run_tasks(chains.count, threads, [&] {
     return [&, gradients = Gradients(call), blocks = Blocks()](Index chain) mutable {
       for (Index member = 0; member < chains.members(); ++member) {
-        blocks.for_each(schedule, chains.sample(chain, member), chains.head(chain, member), 0,
-                        std::ref(gradients));
+        for (Index part = 0; part < schedule.parts(); ++part) {
+          blocks.for_each(schedule, chains.sample(chain, member), chains.head(chain, member), part,
+                          std::ref(gradients));
+        }
       }
     };
   });
@@ -248,7 +255,7 @@ void run_blocks_in_turn(const Arguments& call, const Chains& chains, Index threa
 void softmax_backward(const Arguments& call) {
   constexpr Index kChainsPerThread = 3;  // With so many, it matters little how they divide.
   const Index threads = threads_for(3 * call.work(), call.threads);
-  prepare_output(call.dq);
+  call.groups_each() ? fill_with_zeros(call.dq, threads) : prepare_output(call.dq);
   fill_with_zeros(call.dk, threads);
   fill_with_zeros(call.dv, threads);
   if (!call.batch() || !call.length()) return;

@@ -6,6 +6,8 @@
 #include "core/tensor.h"
 
 constexpr Index kTile = 64;
+// So many queries with several groups each are sorted together. Their sums stay in the cache.
+constexpr Index kLongestPart = 64 * kTile;
 
 struct Span {
   Index first, last;  // Both included.
@@ -32,8 +34,9 @@ struct SoftmaxCall {
   Index depth() const { return paired ? width() / 2 : width(); }
   Index keys() const { return k.size[1]; }
   Index key_heads() const { return k.size[2]; }
-  Index value_width() const { return v.size[3]; }
+  Index value_width() const { return v.channels(); }
   Index group() const { return heads() / key_heads(); }
+  Index groups_each() const { return groups.size[3]; }  // 0 for the 3-D form, which has one.
 
   // The keys of query i's packed sequence, or all of them.
   Span sequence(Index i) const {
@@ -49,7 +52,8 @@ struct SoftmaxCall {
   }
   // Roughly the multiplications of a forward pass.
   double work() const {
-    const Index seen = indices ? indices.size[3] : std::clamp<Index>(last - first + 1, 0, keys());
+    const Index seen = indices ? indices.size[3] * std::max<Index>(groups_each(), 1)
+                               : std::clamp<Index>(last - first + 1, 0, keys());
     // A lone query costs as much as several, since reading its keys takes longer than using them.
     return double(batch()) * heads() * (length() + 4) * (seen + 16) * (width() + value_width());
   }

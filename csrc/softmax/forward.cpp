@@ -119,7 +119,7 @@ class TiledAttention {
     if (call.on_matrix_unit) unit_.emplace();
   }
 
-  void run(const QueryBlock& block, const QueryBlock* next) {
+  void run(const QueryBlock& block, const QueryBlock* next, RunningSums* running) {
     const Dropout dropout(call_, block.n, block.h);
     const auto open = [&](Tile& tile, Index number) {
       tile.read(call_, block, number, key_rows_);
@@ -140,6 +140,8 @@ class TiledAttention {
     };
     const auto close = [&](const Tile& tile) {
       transpose(value_rows_, tile.sums, call_.value_width(), tile.count);
+      if (running)
+        return running->add(tile.positions, tile.count, value_rows_, tile.peak, tile.total);
       if (keeps_remainders(call_)) {
         fill(tile.sums, call_.value_width(), tile.count, [&](Index d, Index i) {
           return load(tile.sums[d] + i) + load(tile.remainders[d] + i);
@@ -167,14 +169,33 @@ class Attention {
  public:
   Attention(const SoftmaxForward& call, Index few) : call_(call), few_(few) {}
 
-  void operator()(const QueryBlock& block, const QueryBlock* next) {
-    if (block.count > few_) return (tiled_ ? *tiled_ : tiled_.emplace(call_)).run(block, next);
+  void operator()(const QueryBlock& block, const QueryBlock* next, RunningSums* running = nullptr) {
+    if (block.count > few_)
+      return (tiled_ ? *tiled_ : tiled_.emplace(call_)).run(block, next, running);
     if (!rows_) rows_.emplace(call_, few_);
     rows_->open(block, 1, 0, block.count);
     rows_->meet({call_, block});
-    rows_->close();
+    rows_->close(running);
   }
 };
+
+// For queries with several groups each. A task is a run of one head's queries.
+void attend_by_groups(const SoftmaxForward& call, Index few) {
+  const Index heads = call.batch() * call.heads(), threads = threads_for(call.work(), call.threads);
+  const Schedule schedule(call, kTile, ceil_div(4, heads));  // The same for any number of threads.
+  run_tasks(heads * schedule.parts(), threads, [&] {
+    return [&, attention = Attention(call, few), running = RunningSums(call),
+            blocks = Blocks()](Index task) mutable {
+      const Index head = task / schedule.parts(), part = task % schedule.parts();
+      const Index n = head / call.heads(), h = head % call.heads();
+      running.start(schedule.queries(part));
+      blocks.for_each(schedule, n, h, part, [&](const QueryBlock& block, const QueryBlock* next) {
+        attention(block, next, &running);
+      });
+      running.finish(HeadResults(call, n, h));
+    };
+  });
+}
 
 }  // namespace
 
@@ -185,6 +206,7 @@ void softmax(const SoftmaxForward& call) {
   // The backward pass sums scores as the tiles do, and a large scale magnifies any other rounding.
   const Index few = -1 <= call.scale && call.scale <= 1 ? kFewQueries : 0;
   if (call.length() <= few && !call.cu_seqlens && !call.indices) return decode(call);
+  if (call.groups_each()) return attend_by_groups(call, few);
   for_all_blocks(call, [&] { return Attention(call, few); });
 }
 

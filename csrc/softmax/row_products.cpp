@@ -30,6 +30,13 @@ struct SplitBfloat16 {
   }
 };
 
+struct Int8 {
+  static constexpr int kStep = 1, kBytes = 1;
+  static FT_INLINE Vec read(const char* at, int part) {
+    return from_int8(load<Bytes>(at + part * kLanes));
+  }
+};
+
 // sum(i, j) += left(i) * right(j). Each factor is loaded once: the shorter side waits in registers.
 template <int Lefts, int Rights, class Left, class Right, class Sum>
 FT_INLINE void add_products(Left left, Right right, Sum sum) {
@@ -67,11 +74,12 @@ void reorder(float* row, Index width) {
 
 bool is_readable_in_place(const Tensor& t) {
   const Index step = t.dtype == Dtype::kBfloat16 ? SplitBfloat16::kStep * kLanes : kLanes;
-  return t.stride[3] == 1 && t.size[3] % step == 0;
+  return t.stride[3] == 1 && t.channels() % step == 0;
 }
 
 TileRows::Format format_for(const Tensor& t) {
   if (t.dtype == Dtype::kFloat32 || !is_readable_in_place(t)) return TileRows::kFloat32;
+  if (t.dtype == Dtype::kInt8) return TileRows::kInt8;
   return t.dtype == Dtype::kFloat16 ? TileRows::kFloat16 : TileRows::kSplitBfloat16;
 }
 
@@ -179,6 +187,8 @@ FT_INLINE void each_bundle(TileRows::Format format, Index count, Visit visit) {
       return in_format(Float16());
     case TileRows::kSplitBfloat16:
       return in_format(SplitBfloat16());
+    case TileRows::kInt8:
+      return in_format(Int8());
   }
 }
 
@@ -186,11 +196,11 @@ FT_INLINE void each_bundle(TileRows::Format format, Index count, Visit visit) {
 
 TileRows::TileRows(const Tensor& tensor)
     : format(format_for(tensor)),
-      width(tensor.size[3]),
+      width(tensor.channels()),
       tensor_(tensor),
       converted_(is_readable_in_place(tensor) ? 0 : kTile, width) {
-  const Index bytes = width * tensor.element_size();
-  const bool foreseen = tensor.stride[1] == width && bytes < kShortestPrefetchedRow;
+  const Index bytes = tensor.size[3] * tensor.element_size();
+  const bool foreseen = tensor.stride[1] == tensor.size[3] && bytes < kShortestPrefetchedRow;
   bytes_to_prefetch_ = tensor.stride[3] == 1 && !foreseen ? bytes : 0;
 }
 
@@ -216,6 +226,16 @@ void TileRows::prepare(const KeyTile& keys) {
   for (Index j = 0; j < count; ++j) source.read(keys.positions[j], converted_[j]);
   for (Index j = 0; j < kTile; ++j)
     rows[j] = reinterpret_cast<char*>(converted_[j < count ? j : 0]);
+}
+
+void TileRows::scale(ScoreRow* table, Index queries) const {
+  if (format != kInt8) return;
+  ScoreRow scales;
+  for (Index j = 0; j < whole_vectors(count); ++j) scales[j] = load<float>(rows[j] + width);
+  for (Index i = 0; i < queries; ++i) {
+    for (Index j = 0; j < count; j += kLanes)
+      store(table[i] + j, load(table[i] + j) * load(scales + j));
+  }
 }
 
 void TileRows::to_own_order(float* row) const {

@@ -144,12 +144,14 @@ void RowAttention::meet(KeyTile keys) {
     values_.locate(keys);
     keys_.prepare(keys);
     score_rows(scores_, queries_, count_, keys_, values_);
+    keys_.scale(scores_, count_);
     values_.prepare(keys);
     const bool within_reach = keys.ascending && places_.first[count_ - 1] <= keys.positions[0] &&
                               keys.positions[keys.count - 1] <= places_.last[0];
     if (!plain || !within_reach) apply_rule(keys);
     if (call_.mask || !within_reach) hide_values(keys);
     for (Index row = 0; row < count_; ++row) exponentiate(row, keys);
+    values_.scale(scores_, count_);
     advance();
     add_rows(state_, scores_, count_, values_, keys_);
   }
@@ -169,12 +171,17 @@ void RowAttention::merge(Matrix saved) {
   }
 }
 
-void RowAttention::close() {
+void RowAttention::close(RunningSums* running) {
   for (Index row = 0; row < count_; ++row) {
     float* sums = state_[row];
     values_.to_natural_order(sums);
-    HeadResults(call_, n_, heads_[row])
-        .write(places_.positions[row], sums, sums, sums[peak_at_], sum(load(sums + total_at_)));
+    const float total = sum(load(sums + total_at_));
+    if (running) {
+      running->add(places_.positions + row, 1, state_.from(row, 0), sums + peak_at_, &total);
+    } else {
+      HeadResults(call_, n_, heads_[row])
+          .write(places_.positions[row], sums, sums, sums[peak_at_], total);
+    }
   }
 }
 

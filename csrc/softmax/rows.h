@@ -2,6 +2,7 @@
 #pragma once
 
 #include "softmax/row_products.h"
+#include "softmax/running.h"
 
 // Up to this many queries are faster as rows than as lanes.
 constexpr Index kFewQueries = 8;
@@ -18,7 +19,8 @@ class RowAttention {
   // of `heads` heads from its own on.
   void open(const QueryBlock& block, Index heads, Index first, Index count);
   void meet(KeyTile keys);
-  void close();
+  // Writes the results, or else adds to `running`.
+  void close(RunningSums* running = nullptr);
 
   // What the rows have summed so far can be saved, and merged with the sums over other keys.
   static Index state_width(const SoftmaxCall& call) {

@@ -5,6 +5,12 @@
 Schedule::Schedule(const SoftmaxCall& call, Index largest_block, Index wanted_parts)
     : call_(call), summary_(call.mask), bounds_{0} {
   const Index length = call.length();
+  if (call.groups_each()) {
+    const Index parts = std::max(ceil_div(length, kLongestPart),
+                                 std::min(wanted_parts, ceil_div(length, kLongestPart / 4)));
+    for (Index part = 1; part <= parts; ++part) bounds_.push_back(length * part / parts);
+    return;
+  }
   if (call.indices) {
     const Index groups = call.indices.size[2] + 1;  // The last holds the queries without one.
     const Index parts = std::min(wanted_parts, groups);
@@ -49,22 +55,33 @@ void Schedule::list(Index n, Index h, Index part, std::vector<QueryBlock>& block
     for (Index i = begin; i < end; ++i) blocks.push_back(block(n, h, i));
     return;
   }
-  // A counting sort of the queries by group.
-  const Index groups = call_.indices.size[2];
-  std::vector<int32_t> group_of(length);
-  std::vector<Index> starts(groups + 3);
-  for (Index i = 0; i < length; ++i) {
-    group_of[i] = std::min<uint64_t>(call_.groups.at<Index>(n, h, i), groups);
-    ++starts[group_of[i] + 2];
+  if (call_.groups_each()) {
+    return list_by_group(n, h, queries(part), {0, call_.indices.size[2] - 1}, blocks, order);
   }
+  list_by_group(n, h, {0, length - 1}, {begin, end - 1}, blocks, order);
+}
+
+// A counting sort of the queries by group.
+void Schedule::list_by_group(Index n, Index h, Span queries, Span wanted,
+                             std::vector<QueryBlock>& blocks, std::vector<int32_t>& order) const {
+  const Index groups = call_.indices.size[2], each = std::max<Index>(call_.groups_each(), 1);
+  const auto for_each_pair = [&](auto visit) {
+    for (Index i = queries.first; i <= queries.last; ++i) {
+      for (Index slot = 0; slot < each; ++slot) {
+        visit(i, std::min<uint64_t>(call_.groups.at<Index>(n, h, i, slot), groups));
+      }
+    }
+  };
+  std::vector<Index> starts(groups + 3);
+  for_each_pair([&](Index, Index group) { ++starts[group + 2]; });
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  order.resize(length);
-  for (Index i = 0; i < length; ++i) order[starts[group_of[i] + 1]++] = i;
-  for (Index group = begin; group < end; ++group) {
+  order.resize(queries.size() * each);
+  for_each_pair([&](Index i, Index group) { order[starts[group + 1]++] = i; });
+  for (Index group = wanted.first; group <= wanted.last; ++group) {
     for (Index at = starts[group]; at < starts[group + 1]; at += kTile) {
       const Index count = std::min(kTile, starts[group + 1] - at);
       blocks.push_back(
-          {n, h, count, call_.sequence(0), 0, &order[at], group < groups ? group : -1});
+          {n, h, count, {0, call_.keys() - 1}, 0, &order[at], group < groups ? group : -1});
     }
   }
 }

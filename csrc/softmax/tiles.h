@@ -31,11 +31,16 @@ class Schedule {
   const SoftmaxCall& call_;
   const MaskSummary summary_;
   std::vector<Index> starts_;  // Of each block, and then the length; unless keys are listed.
-  std::vector<Index> bounds_;  // Of each part: in blocks, or in groups if keys are listed.
+  std::vector<Index> bounds_;  // Of each part: in blocks; if keys are listed, in groups or queries.
+
+  void list_by_group(Index n, Index h, Span queries, Span groups, std::vector<QueryBlock>& blocks,
+                     std::vector<int32_t>& order) const;
 
  public:
   Schedule(const SoftmaxCall& call, Index largest_block, Index wanted_parts);
   Index parts() const { return bounds_.size() - 1; }
+  // The queries of a part, if each has several groups.
+  Span queries(Index part) const { return {bounds_[part], bounds_[part + 1] - 1}; }
   // Refills `blocks`. Listed positions point into `order`.
   void list(Index n, Index h, Index part, std::vector<QueryBlock>& blocks,
             std::vector<int32_t>& order) const;
@@ -147,7 +152,11 @@ struct QueryTile : Places {
   template <class Visit>
   void for_each_patch(const KeyTile& keys, Visit visit) const {
     const int32_t *begin = keys.positions, *end = begin + keys.count;
-    if (!keys.ascending) return visit(Patch{0, whole_vectors(count), 0, keys.count, true});
+    if (!keys.ascending) {
+      const auto [low, high] = std::minmax_element(begin, end);
+      const bool ragged = first[count - 1] > *low || *high > last[0];
+      return visit(Patch{0, whole_vectors(count), 0, keys.count, ragged});
+    }
     if (first[count - 1] <= begin[0] && end[-1] <= last[0]) {
       return visit(Patch{0, whole_vectors(count), 0, keys.count, false});
     }

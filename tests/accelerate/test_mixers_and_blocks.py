@@ -49,6 +49,16 @@ def test_packed_sequences_stay_apart(family, backend):
     assert_close(found, expected)
 
 
+def test_a_checkpointed_layer_remembers_packing_that_nobody_hands_on():
+    model, tokens = build("mamba").train(), batch()["input_ids"]
+    weights = list(model.parameters())
+    expected = torch.autograd.grad(model(tokens.view(4, 5)).logits.square().mean(), weights)
+    model.gradient_checkpointing_enable()
+    with accelerate(model):
+        loss = model(tokens, seq_idx=torch.arange(10)[None] // 5).logits.square().mean()
+        assert_close(torch.autograd.grad(loss, weights), expected)
+
+
 @pytest.mark.parametrize("gradients", [False, True])
 @pytest.mark.parametrize("family", ["bert", "llama", "modernbert"])
 def test_blocks_are_fused(family, gradients, launched, monkeypatch):

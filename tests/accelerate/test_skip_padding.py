@@ -55,6 +55,7 @@ def with_gradients(model, y):
 def test_transformers_models(family, implementation, side, rows):
     model, inputs = build(family, attn_implementation=implementation), batch(side)
     real = inputs["attention_mask"].bool()
+    model.config.use_cache = family == "llama"  # A sliding cache would keep padding alone.
     expected = model(**inputs, output_hidden_states=True)
     gradients = with_gradients(model, expected.logits[real])
     with accelerate(model, skip_padding=True) as handle:
@@ -136,7 +137,6 @@ NEED_NO_PADDING = {
     "flattened": lambda x, real, last: last(x.view(-1, 8)).view(x.shape) * real,
     "in place": lambda x, real, last: functional.relu(last(x).add_(x), inplace=True) * real,
     "running sum": lambda x, real, last: last(x.cumsum(1)) * real,
-    "function": lambda x, real, last: last(Doubling.apply(x)) * real,
 }
 NEED_PADDING = {
     "mean": lambda x, real, last: last(x.mean(1)),
@@ -145,6 +145,7 @@ NEED_PADDING = {
     "convolution": convolved,
     "branch": lambda x, real, last: last(x) * real * (2 if x.abs().max() > 1 else 3),
     "number": lambda x, real, last: last(x) * real * x.sum().item(),
+    "function": lambda x, real, last: last(Doubling.apply(x)) * real,
     "view": written_through_a_view,
     "checkpoint": lambda x, real, last: checkpoint(last, x, use_reentrant=False) * real,
 }

@@ -1,3 +1,4 @@
+import io
 import random
 import re
 import sys
@@ -10,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from fast_transformers.cli import main
 from fast_transformers.cli._tokenizer import PublishedTokenizer
-from fast_transformers.models import LanguageModel
+from fast_transformers.models import LanguageModel, PromptCache
 
 TEMPLATE = "{% for m in messages %}{{m.role}}:{{m.content}};{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}answer:{% endif %}"
@@ -141,3 +142,29 @@ def test_smollm2_answers(command):
     question = "What is the capital of France?"
     answer = command("generate", "HuggingFaceTB/SmolLM2-135M-Instruct", question)
     assert "Paris" in answer and "<|im_end|>" not in answer
+
+
+def test_a_chat_keeps_its_turns_and_its_cache(tmp_path, capsys, tokenizer, answering, monkeypatch):
+    asked = answering(tokenizer.encode("ok"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffhi\r\n\nmore\n"))
+    assert main(["chat", str(tmp_path), "--system", "s", "--quantize"]) == 0
+    assert capsys.readouterr().out == "ok\nok\n"
+    assert (
+        tokenizer.decode(asked["prompts"][0]) == "system:s;user:hi;assistant:ok;user:more;answer:"
+    )
+    assert isinstance(asked["cache"], PromptCache)
+
+
+def test_perplexity_predicts_each_token_once_with_each_type(tmp_path, capsys):
+    model, text = saved(tmp_path / "model").eval(), "Some text, and a little more of it.\n"
+    (tmp_path / "text").write_text(text, encoding="utf-16")
+    command = ["perplexity", str(tmp_path / "model"), str(tmp_path / "text"), "--context", "20"]
+    assert main([*command, "--attention", "local", "full", "--local-context", "2"]) == 0
+    tokens = torch.tensor(list(text.encode()))
+    logits = torch.cat([model(x[None])[0] for x in tokens[:-1].split(20)])
+    expected = torch.nn.functional.cross_entropy(logits, tokens[1:]).exp().item()
+    found = dict(re.findall(r"\| (\w+) +\| ([\d.]+)", capsys.readouterr().out))
+    assert float(found["full"]) == pytest.approx(expected, rel=1e-5) != float(found["local"])
+    assert main([*command, "--attention", "ful"]) == 2
+    assert main(["chat", str(tmp_path / "model")]) == 1
+    assert "no chat template" in capsys.readouterr().err

@@ -12,10 +12,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fast_transformers.attention import ExactTopKAttention, ImprovedClusteredAttention
 from fast_transformers.backends import native
+from fast_transformers.backends.int8 import pack
 from fast_transformers.feature_maps._history import not_recomputed
-from fast_transformers.functional import delta_attention, dense, linear_attention, softmax_attention
-from fast_transformers.functional.selective import selective_scan
+from fast_transformers.functional import (
+    delta_attention,
+    dense,
+    int8,
+    linear_attention,
+    softmax_attention,
+)
 from fast_transformers.functional.convolution import short_convolution
+from fast_transformers.functional.selective import selective_scan
 
 NAMESPACE = "fast_transformers"
 OPERATORS = sorted(
@@ -62,6 +69,8 @@ def uses():
     yield dense.layer_norm(wide, [512], learnt(512), learnt(512))
     yield dense.activate(wide, "gelu"), dense.activate(wide, "none", 0.5, wide)
     yield selective_scan(*learnt(2, 1, 5, 3), -learnt(3, 2), *learnt(2, 1, 5, 2), learnt(1, 3, 2))
+    yield softmax_attention(*qkv(), causal=True, blocks=(2, 2))
+    yield int8.linear(torch.rand(2, 5), pack(torch.rand(3, 5)), None, (3, 5)) * learnt(3)
     yield not_recomputed(torch.rand(2)) * learnt(2)
     yield ExactTopKAttention(3)(*qkv(), key_lengths=real)
     yield ImprovedClusteredAttention(2, iterations=3, topk=3)(*qkv(), None, real, real)

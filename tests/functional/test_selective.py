@@ -16,11 +16,16 @@ def looped(x, step, rates, b, c, h, starts):
     return torch.stack(rows, 1), h
 
 
-@pytest.mark.parametrize(("length", "channels", "entries"), [(1, 3, 1), (37, 150, 5), (16, 128, 16)])
+@pytest.mark.parametrize(
+    ("length", "channels", "entries"), [(1, 3, 1), (37, 150, 5), (16, 128, 16)]
+)
 def test_results_and_gradients(kernels, length, channels, entries):
     x, step = torch.randn(2, channels, length).mT, torch.rand(2, length, channels)
     rates, state = -3 * torch.rand(channels, entries), torch.randn(2, channels, entries)
-    inputs, starts = [x, step, rates, *torch.randn(2, 2, length, entries), state], step[..., 0] < 0.1
+    inputs, starts = (
+        [x, step, rates, *torch.randn(2, 2, length, entries), state],
+        step[..., 0] < 0.1,
+    )
     found = []
     for scan, dtype in (selective_scan, torch.float32), (looped, torch.float64):
         given = [t.to(dtype).detach().requires_grad_() for t in inputs]

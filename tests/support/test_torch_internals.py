@@ -39,7 +39,6 @@ from fast_transformers._support.torch_internals.modules import (
 from fast_transformers._support.torch_internals.tensors import (
     ChangeWatch,
     layout_check,
-    onednn_linear,
     ordinary,
     version,
 )
@@ -184,12 +183,6 @@ def test_an_assertion_in_the_graph_fails():
     assert_in_graph(torch.tensor(True), "never")
     with pytest.raises(RuntimeError, match="the reason"):
         assert_in_graph(torch.tensor(False), "the reason")
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
-def test_onednn_multiplies():
-    x, weight, bias = torch.randn(5, 3), torch.randn(4, 3), torch.randn(4)
-    torch.testing.assert_close(onednn_linear(x, weight, bias), x @ weight.T + bias)
 
 
 def test_a_constant_is_marked_as_torch_would():

@@ -9,8 +9,9 @@ from torch import nn
 from .._support.options import check_is_module, flag
 from ._choice import route_model
 from ._handle import Acceleration
+from ._quantize import quantize
 
-__all__ = ["accelerate"]
+__all__ = ["accelerate", "quantize"]
 
 
 def accelerate(model: nn.Module, skip_padding: bool = False) -> Acceleration:

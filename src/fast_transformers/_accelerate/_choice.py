@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._layers.quantized import Quantized, QuantizedLinear
 from .._routes.padding import SkipPadding, mask_argument
 from .._routes.route import Route, is_patched
-from .._routes.torch_layers import DecoderLayer, Dense, EncoderLayer, MultiHead, Norm
+from .._routes.torch_layers import DecoderLayer, Dense, EncoderLayer, Int8Dense, MultiHead, Norm
 from .._routes.watch import WATCHED_NAMES, Unwatched, Watched
 from .._support.names import names_in
 from .._support.torch_internals.modules import is_compiled_module
@@ -44,7 +45,12 @@ def route_model(model: nn.Module, handle: Acceleration, skip_padding: bool) -> N
             handle.left[type(module).__name__, reason] += 1
             return
         kind = _route_for(module)
-        if kind is not None and issubclass(kind, Dense) and not skip_padding and _torch_multiplies_as_fast(module):
+        if (
+            kind is not None
+            and issubclass(kind, Dense)
+            and not skip_padding
+            and _torch_multiplies_as_fast(module)
+        ):
             handle.left[type(module).__name__, "torch's products suit this processor"] += 1
             kind = None
         elif kind in (None, Watched) and (reason := _work_without_a_kernel(module)):
@@ -58,7 +64,9 @@ def route_model(model: nn.Module, handle: Acceleration, skip_padding: bool) -> N
             handle.add(SkipPadding, module)
         for child in module.children():
             # These routes do the work of such children, and can fuse it only with untouched ones.
-            if not (kind in _LAYERS.values() and isinstance(child, (nn.Linear, nn.LayerNorm))):
+            if not (
+                kind in _LAYERS.values() and isinstance(child, (nn.Linear, nn.LayerNorm, Quantized))
+            ):
                 visit(child, watched if kind is None else kind is Watched)
 
     # Compiled code cannot be given a lazy tensor, and our own stacks have an option for this.
@@ -79,7 +87,7 @@ def _may_get_padding(module: nn.Module) -> bool:
 
 
 def _reason_to_leave(module: nn.Module) -> str | None:
-    if _is_ours(module):
+    if is_ours(module):
         return "it runs on our kernels already"
     if isinstance(module, torch.jit.ScriptModule) or is_compiled_module(module):
         return "it is compiled"
@@ -94,6 +102,8 @@ def _route_for(module: nn.Module) -> type[Route] | None:
         return None
     if kind.forward is nn.Linear.forward:
         return Dense
+    if isinstance(module, Quantized):
+        return Int8Dense if kind is QuantizedLinear else Unwatched
     if kind is nn.LayerNorm:
         return Norm
     if kind in _LAYERS:
@@ -151,13 +161,14 @@ def _package(kind: type) -> str:
     return kind.__module__.partition(".")[0]
 
 
-def _is_ours(module: nn.Module) -> bool:
-    return _PACKAGE in map(_package, type(module).__mro__)
+def is_ours(module: nn.Module) -> bool:
+    """A quantised layer stands in anybody's model, so it does not count."""
+    return _PACKAGE in map(_package, type(module).__mro__) and not isinstance(module, Quantized)
 
 
 def _holds_ours(module: nn.Module) -> bool:
     return any(
-        _is_ours(child) or (isinstance(child, _CONTAINERS) and _holds_ours(child))
+        is_ours(child) or (isinstance(child, _CONTAINERS) and _holds_ours(child))
         for child in module.children()
     )
 

@@ -16,12 +16,14 @@ class Acceleration(Routes):
         self.left: Counter[tuple[str, str]] = Counter()
 
     def __repr__(self) -> str:
-        state = "accelerated" if any(route.active for route in self.routes) else "not accelerated"
-        lines = [f"{self._model_name}, {state}"]
+        lines = [f"{self._model_name}, {self._state()}"]
         for title, entries in self._sections().items():
             if entries or title != "Not called yet":
                 lines += [f"{title}:", *(f"  {entry}" for entry in entries or ["nothing"])]
         return "\n".join(lines)
+
+    def _state(self) -> str:
+        return "accelerated" if any(route.active for route in self.routes) else "not accelerated"
 
     def _sections(self) -> dict[str, list[str]]:
         groups: dict[tuple[str, str], list[Route]] = defaultdict(list)

@@ -17,8 +17,10 @@ from .._support.plain import is_plain, is_torch_function, runs_shipped_code
 from .._support.torch_internals.modes import UnderlyingMode, is_watched
 from .._support.torch_internals.modules import has_hooks
 from .._support.torch_internals.tracing import never_starts_a_graph
+from ..backends import native
 from ..backends.portable import swiglu
 from ..functional import dense
+from .quantized import QuantizedEmbedding, QuantizedLinear
 
 Activation = Callable[[Tensor], Tensor]
 _REPLACED = "linear", "layer_norm", "rms_norm", "dropout"
@@ -65,9 +67,22 @@ def project(linear: Any, x: Tensor, activation: Activation | None = None) -> Ten
     name = kernel_name(activation)
     if _is_skipped(linear, nn.Linear):
         y = dense.linear(x, linear.weight, linear.bias, name or "none")
+    elif _is_skipped(linear, QuantizedLinear):
+        y = linear.project(x, name or "none")
     else:
         y = dense.activate(_call(linear, x), name or "none")
     return y if name or activation is None else activation(y)
+
+
+def embed(embedding: Any, tokens: Tensor) -> Tensor:
+    """embedding(tokens), for int64 tokens that a model chose itself."""
+    if _is_skipped(embedding, QuantizedEmbedding):
+        return embedding.rows(tokens)  # type: ignore[no-any-return]
+    if _is_skipped(embedding, nn.Embedding) and embedding.max_norm is None:
+        weight = embedding.weight
+        if dense.suits_kernel(weight, others=[tokens]):
+            return native.lookup(weight, tokens, weight, weight.shape[1])
+    return embedding(tokens)  # type: ignore[no-any-return]
 
 
 def normalize(norm: Any, x: Tensor, update: Tensor | None = None) -> Tensor:

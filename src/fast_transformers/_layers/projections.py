@@ -1,5 +1,6 @@
 """The four Linears around an inner attention, shared by the parallel and recurrent layers."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from .._support.configured import Configured
 from .._support.options import whole_number
 from ..events import EventDispatcher
+from ..functional.frequencies import checked_scaling
 from ..functional.rotary import rotate, turned_channels
 from ..functional.weights import repeat_heads
 from .blocks import make_norm
@@ -33,6 +35,7 @@ class Projections(Configured):
         rotary: bool = False,
         rotary_base: float = 10_000.0,
         rotary_fraction: float = 1.0,
+        rotary_scaling: dict[str, Any] | None = None,
         causal: bool = False,
         bias: bool | str = True,
         qk_norm: bool = False,
@@ -63,6 +66,7 @@ class Projections(Configured):
         self.n_heads = n_heads
         self.n_kv_heads = None if n_kv_heads is None else key_heads
         self.rotary, self.rotary_base, self.rotary_fraction = rotary, rotary_base, rotary_fraction
+        self.rotary_scaling = checked_scaling(rotary_scaling)
         self.causal, self.qk_norm = causal, qk_norm
         self.event_dispatcher = EventDispatcher.get(event_dispatcher)
 
@@ -100,8 +104,16 @@ class Projections(Configured):
             found.append(found[-1] if is_repeat else with_tame_padding(x, lengths))
         return found
 
-    def _rotate(self, positions: Tensor, *tensors: Tensor) -> list[Tensor]:
-        return rotate(positions, *tensors, base=self.rotary_base, fraction=self.rotary_fraction)
+    def _rotate(self, positions: Tensor, *tensors: Tensor, again: bool = False) -> list[Tensor]:
+        options: Any = {"base": self.rotary_base, "fraction": self.rotary_fraction}
+        return rotate(positions, *tensors, scaling=self.rotary_scaling, again=again, **options)
+
+    def _extras(self, inputs: Tensor) -> dict[str, Any]:
+        """The keywords that only some inner attentions take."""
+        extras = gate_inputs(self.inner_attention, inputs)
+        if self.rotary and getattr(self.inner_attention, "_moves_tokens", False):
+            extras["rotate_again"] = partial(self._rotate, again=True)
+        return extras
 
     def _fit_heads(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Repeat grouped heads for an inner attention that cannot share them itself."""

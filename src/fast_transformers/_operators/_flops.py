@@ -17,7 +17,9 @@ def _softmax(call: calls.Softmax, backward: bool) -> int:
     batch, length, heads, width = call.q.shape
     _, keys, _, value_width = call.v.shape
     if call.indices is not None:
-        keys = call.indices.shape[3]
+        keys = call.indices.shape[3] * (
+            call.groups.shape[3:].numel() if call.groups is not None else 1
+        )
     elif call.first is not None and call.last is not None:
         keys = min(keys, max(call.last - call.first + 1, 0))
     per_pair = 3 * width + 2 * value_width if backward else width + value_width
@@ -34,6 +36,8 @@ _FORMULAS: dict[type, Any] = {
     calls.Softmax: _softmax,
     calls.Scan: _scan,
     calls.TopKeys: lambda call, _: 2 * call.q.numel() * call.k.shape[1],
+    calls.TopBlocks: lambda call, _: 2 * call.q.numel() * call.members.shape[1],
+    calls.Int8Linear: lambda call, _: 2 * call.x.numel() * call.outputs,
     calls.HashBits: lambda call, _: 2 * call.x.numel() * call.planes.shape[0],
 }
 

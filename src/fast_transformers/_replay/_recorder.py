@@ -39,6 +39,7 @@ class _Recorder(TorchFunctionMode):
         self._inputs, self._packed = inputs, packed
         self._calls: list[tuple[str, Mapping[str, Any]]] = []
         self._growths: list[Growth] = []
+        self._longest = native.LONGEST
         self._equally_long: set[tuple[int, int]] = set()
         # By id: the tensor, its memory and, for a cache, which of its axes each axis is.
         self._known: dict[int, tuple[Tensor, _Memory, list[int]]] = {}
@@ -131,6 +132,10 @@ class _Recorder(TorchFunctionMode):
                 native.run_kernel("append", {"cache": extended, "token": new})
         return extended
 
+    def holds_up_to(self, length: int) -> None:
+        """The step would take another path with a longer cache."""
+        self._longest = min(self._longest, length)
+
     def finish(self, result: Any) -> Recording | None:
         with self._noting():
             if not self.failed and self._calls:
@@ -168,6 +173,7 @@ class _Recorder(TorchFunctionMode):
             [x.new_empty(x.shape) for x in fresh],
             self._growths,
             self._equally_long,
+            self._longest,
             places(result),
         )
         recording.expect(self._inputs)

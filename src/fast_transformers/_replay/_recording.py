@@ -40,6 +40,7 @@ class Recording:
     fresh: list[Tensor]  # Each run allocates their like.
     growths: list[Growth]
     equally_long: set[tuple[int, int]]  # Pairs of inputs.
+    longest: int  # Of a cache, once it has grown.
     result: Any  # Places, nested as the result is.
 
     def expect(self, inputs: list[Tensor]) -> None:
@@ -59,7 +60,7 @@ class Recording:
                 return False
             (*shape,) = cache.shape
             lengths[growth.input] = length = shape.pop(len(shape) // 2) if shape else 0
-            if tuple(shape) != growth.other_sizes or not 0 < length < native.LONGEST:
+            if tuple(shape) != growth.other_sizes or not 0 < length < self.longest:
                 return False
         for a, b in self.equally_long:
             if lengths[a] != lengths[b]:

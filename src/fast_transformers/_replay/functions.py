@@ -28,7 +28,7 @@ def replayable(function: _Function) -> _Function:
         # The values of a decay must be checked.
         if not may_replay() or is_profiling() or options.get("log_decay") is not None:
             return function(*args, **options)
-        inputs, key = [], list[Any](options)
+        inputs, key = list[Tensor](), list[Any](options)
         for x in *args, *options.values():
             kind = type(x)
             if kind is Tensor and x.is_cpu and not x.is_nested:

@@ -1,6 +1,6 @@
 """The steps of a recurrent module, replayed while it is plain and its weights stay in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor, nn
@@ -77,7 +77,11 @@ class _Steps(Replayer):
 
 
 def replayed(
-    module: nn.Module, step: Callable[[Tensor, Any], Any], x: Tensor, state: Any
+    module: nn.Module,
+    step: Callable[[Tensor, Any], Any],
+    x: Tensor,
+    state: Any,
+    options: Hashable = None,
 ) -> tuple[Tensor, Any] | None:
     """step(x, state), which must run nothing but `module`. None if the caller has to run it."""
     if state is None or not may_replay() or not is_strided(x):
@@ -93,7 +97,7 @@ def replayed(
         guard = steps.guard = Guard(module)
     if not guard.is_plain:
         return None
-    key = x.shape, x.dtype, *nesting
+    key = options, x.shape, x.dtype, *nesting
     return steps.run(key, lambda _: step(x, state), inputs, guard.weights)  # type: ignore[no-any-return]
 
 

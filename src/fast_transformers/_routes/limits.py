@@ -22,7 +22,11 @@ _request: FirstPass[str] = FirstPass()
 def obstacle(x: object, *others: object) -> str | None:
     """Why torch should keep a call on x and the other tensors, if it should."""
     for tensor in x, *others:
-        if (tensor is not None or tensor is x) and not is_strided(tensor) and type(tensor) is not Lazy:
+        if (
+            (tensor is not None or tensor is x)
+            and not is_strided(tensor)
+            and type(tensor) is not Lazy
+        ):
             if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
                 return f"an argument is a {type(tensor).__name__}"
             return (

@@ -116,7 +116,7 @@ class Routes(ExitStack):
     ) -> _Route:
         """Routes a module while `when()` holds. A route that is there already is shared."""
         own = vars(module)
-        for route in _stacked(module):
+        for route in stacked(module):
             if type(route) is kind and (route.when is None) == (when is None):
                 break
         else:
@@ -133,7 +133,7 @@ class Routes(ExitStack):
         self.close()
 
 
-def _stacked(module: nn.Module) -> Iterator[Route]:
+def stacked(module: nn.Module) -> Iterator[Route]:
     forward = vars(module).get("forward")
     while isinstance(forward, Route):
         yield forward

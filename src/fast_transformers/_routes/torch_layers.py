@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._layers.dense import add_dropped, normalize, project, project_dropped
+from .._layers.quantized import QuantizedLinear
 from .._masks.pattern import split_mask
 from .._support.plain import runs_shipped_code, shipped_methods
 from .._support.torch_internals.modules import has_global_hooks, has_hooks
@@ -29,7 +30,8 @@ def _patched(module: nn.Module, kind: type | None = None) -> str | None:
 
 
 def is_bare(module: Any, kind: type) -> bool:
-    """Whether a module is plain, but for a route of ours."""
+    """Whether a module is plain, but for a route of ours. A quantised layer counts as a Linear."""
+    kind = QuantizedLinear if kind is nn.Linear and type(module) is QuantizedLinear else kind
     if has_global_hooks() or not runs_shipped_code(module, kind, but="forward"):
         return False
     return not has_hooks(module) and not is_patched(module)
@@ -51,6 +53,13 @@ class Dense(Unwatched):
         if self.declines(obstacle(input) or (None if shipped_methods(nn.Linear) else _PATCHED)):
             return self.stock(input)
         return self.counted(linear, start(input), self.module.weight, self.module.bias)
+
+
+class Int8Dense(Unwatched):
+    label = "int8 product"
+
+    def compute(self, input: Tensor) -> Any:
+        return self.counted(self.stock, start(input))
 
 
 class Norm(Unwatched):
@@ -283,4 +292,6 @@ class DecoderLayer(Unwatched):
             return self.stock(tgt, memory, *masks_and_hints)
         own = partial(_attention_block, layer.self_attn, None, *masks_and_hints[::2])
         cross = partial(_attention_block, layer.multihead_attn, memory, *masks_and_hints[1::2])
-        return self.counted(_through_blocks, layer, start(tgt, layer.self_attn.batch_first), own, cross)
+        return self.counted(
+            _through_blocks, layer, start(tgt, layer.self_attn.batch_first), own, cross
+        )

@@ -20,7 +20,13 @@ def same_code(function: Any, known: Any, names: str) -> bool:
     if not (inspect.isfunction(function) and inspect.isfunction(known)):
         return False
     ours, theirs = (
-        (x.co_code, x.co_names, x.co_argcount, [c for c in x.co_consts if c is not None and c != f.__doc__], f.__defaults__)
+        (
+            x.co_code,
+            x.co_names,
+            x.co_argcount,
+            [c for c in x.co_consts if c is not None and c != f.__doc__],
+            f.__defaults__,
+        )
         for f, x in ((function, function.__code__), (known, known.__code__))
     )
     return ours == theirs and set(known.__code__.co_names) == set(names.split())

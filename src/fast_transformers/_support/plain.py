@@ -92,7 +92,8 @@ def _code_of_function(name: str) -> _Code:
 def _code_of_class(kind: type) -> _Code | None:
     if kind.__module__.partition(".")[0] not in _PACKAGES:
         return None
-    own = [x for x in set(dir(kind)) - set(dir(nn.Module)) if not x.endswith("reset_parameters")]
+    never_called = "reset_parameters", "kernel_condition"
+    own = [x for x in set(dir(kind)) - set(dir(nn.Module)) if not x.endswith(never_called)]
     methods = [x for x in own if inspect.isroutine(getattr(kind, x))]
     methods += MODULE_CALL if issubclass(kind, nn.Module) else ()
     return _Code(kind, methods, next((_CALLS[x] for x in kind.__mro__ if x in _CALLS), "").split())

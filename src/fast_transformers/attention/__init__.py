@@ -3,6 +3,7 @@
 from .aft_attention import AFTFullAttention, AFTSimpleAttention
 from .attention_layer import AttentionLayer
 from .base import InnerAttention
+from .block_sparse_attention import BlockSparseAttention
 from .causal_linear_attention import CausalLinearAttention
 from .clustered_attention import ClusteredAttention
 from .conditional_full_attention import ConditionalFullAttention
@@ -27,6 +28,7 @@ __all__ = [
     "AFTFullAttention",
     "AFTSimpleAttention",
     "AttentionLayer",
+    "BlockSparseAttention",
     "CausalLinearAttention",
     "ClusteredAttention",
     "ConditionalFullAttention",

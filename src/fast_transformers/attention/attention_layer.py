@@ -7,7 +7,7 @@ from .._layers.dense import project
 from .._layers.lengths import padding_and_bias
 from .._layers.mask_objects import MaskLike, mask_or_all, mask_or_unspecified
 from .._layers.masks import resolve_masks
-from .._layers.projections import Projections, check_can_be_causal, gate_inputs
+from .._layers.projections import Projections, check_can_be_causal
 from ..events import QKVEvent
 from ..functional.checks import checked_cu_seqlens, same_batch
 from ..functional.rotary import token_positions
@@ -29,6 +29,8 @@ class AttentionLayer(Projections):
         rotary: Rotate queries and keys by their position. Padding takes up no position.
         rotary_base: The longest wavelength, over 2π.
         rotary_fraction: Rotate only this share of a head's channels: the first ones.
+        rotary_scaling: Stretches the positions. A dict as in transformers: "rope_type" ("linear",
+            "llama3" or "yarn"), "factor", and that type's other keys.
         causal: No token sees a later one, with no mask and on top of any.
         bias: Whether the four Linears have one. "qkv" leaves it out of the last only.
         qk_norm: An RMSNorm over each head of the queries and keys, before rotation.
@@ -82,7 +84,7 @@ class AttentionLayer(Projections):
         if self.causal:
             check_can_be_causal(attention)
             attn_mask = _made_causal(attn_mask, q, k)
-        extra = gate_inputs(attention, queries)
+        extra = self._extras(queries)
         if cu_seqlens is not None:
             _check_packs(attention)
             extra["cu_seqlens"] = cu_seqlens

@@ -14,7 +14,7 @@ from ..attention_registry import AttentionRegistry
 from ..attention_registry.derive import register_class
 from ..events import EventDispatcher
 from ..functional.checks import FLOATS, accumulation_dtype, checked_qkv, same_batch
-from .context import Context
+from .context import Context, Rotate
 
 
 class InnerAttention(Configured):
@@ -68,15 +68,17 @@ class InnerAttention(Configured):
         *,
         inputs: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
+        rotate_again: Rotate | None = None,
     ) -> Tensor:
         """Queries (N, L, H, E), keys (N, S, H, E) and values (N, S, H, D) give (N, L, H, D).
 
         Types with gates need `inputs` (N, L, d_model). `cu_seqlens` holds the boundaries
-        [0, ..., L] of sequences packed along L, with N = 1.
+        [0, ..., L] of sequences packed along L, with N = 1. A layer with rotary positions
+        passes `rotate_again` to a type that moves tokens to other positions.
         """
         queries, keys, values = self._inputs(queries, keys, values, query_lengths)
         masks = self._masks(queries, keys, attn_mask, key_lengths)
-        context = Context(masks, self._gate_inputs(inputs, keys), cu_seqlens)
+        context = Context(masks, self._gate_inputs(inputs, keys), cu_seqlens, rotate_again)
         return self.attend(queries, keys, values, context)
 
     @classmethod

@@ -12,12 +12,16 @@ from .._support.autocast import without_autocast
 from ..feature_maps.base import FeatureMap, is_plain_elu
 from ..functional.checks import accumulation_dtype, autocast_inputs, fold_scale
 from ..functional.convolution import short_convolution
+from ..functional.global_tokens import first_tokens, merged
 from ..functional.padding import without_padding
-from ..functional.softmax import softmax_weights
+from ..functional.rotary import token_positions
+from ..functional.softmax import gathered_with_lse, softmax_weights
 from ..functional.weights import weighted_values
 
 #: Given (N, H, L, S) weights and a function that lays them out for listeners, the weights to use.
 Reweigh = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
+#: Given (N, L) distances and a tensor with rotary positions, that tensor moved on by them.
+Rotate = Callable[[Tensor, Tensor], list[Tensor]]
 
 
 class Context:
@@ -33,8 +37,10 @@ class Context:
         masks: Masks,
         inputs: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
+        rotate_again: Rotate | None = None,
     ) -> None:
         self._masks, self._inputs, self._cu_seqlens = masks, inputs, cu_seqlens
+        self._rotate_again = rotate_again
 
     @property
     def inputs(self) -> Tensor:
@@ -50,10 +56,18 @@ class Context:
         v: Tensor,
         *,
         scale: Tensor | float | None = None,
+        global_tokens: int = 0,
         **options: Any,
     ) -> Tensor:
-        """Takes `window`, `scale`, `dropout`, `softcap`, `sinks` and `alibi`."""
+        """Takes `window`, `scale`, `dropout`, `softcap`, `sinks`, `alibi` and `blocks`.
+
+        With a window, the first `global_tokens` stay visible, as in LocalAttention.
+        """
         q, scale = fold_scale(q, scale)
+        if global_tokens:
+            if options.get("window") is None or options.get("alibi") is not None:
+                raise ValueError("global_tokens needs a window, and cannot go with alibi.")
+            return self._with_global_tokens(q, k, v, global_tokens, scale=scale, **options)
         return self._softmax(q, k, v, scale=scale, **options)
 
     def linear_attention(
@@ -110,7 +124,44 @@ class Context:
                 "Pass None or a TriangularCausalMask. For padding, use length_mask."
             )
 
+    def _with_global_tokens(
+        self, q: Tensor, k: Tensor, v: Tensor, count: int, **options: Any
+    ) -> Tensor:
+        masks, real = self._masks, self._masks.key_mask
+        real = k.new_ones(k.shape[:2], dtype=torch.bool) if real is None else real
+        positions = self._positions(k, real)
+        self._masks = masks._replace(key_mask=real & (positions >= count))
+        near: Any = self._softmax(q, k, v, return_lse=True, **options)
+        self._masks = masks
+        if q.shape[1] != k.shape[1]:
+            positions = token_positions(q, None).expand(q.shape[:2])
+        if self._rotate_again is not None:  # Moving the query back brings them nearer.
+            (q,) = self._rotate_again((options["window"][0] + count - positions).clamp(max=0), q)
+        options = {name: x for name, x in options.items() if name not in ("window", "sinks")}
+        return merged(near, self._first_tokens(q, k, v, count, real, positions, **options))
+
     # What follows is all that differs between contexts.
+
+    def _positions(self, k: Tensor, real: Tensor) -> Tensor:
+        return token_positions(k, real, self._cu_seqlens)
+
+    def _first_tokens(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        count: int,
+        real: Tensor,
+        positions: Tensor,
+        **options: Any,
+    ) -> Any:
+        """The output and the lse over the first real tokens of each query's sequence."""
+        owners, places = first_tokens(real, count, self._cu_seqlens)
+        owners = owners if q.shape[1] == k.shape[1] else torch.zeros_like(positions)
+        groups, indices = (
+            x.unsqueeze(1).expand(-1, q.shape[2], *x.shape[1:]) for x in (owners, places)
+        )
+        return gathered_with_lse(q, k, v, groups, indices, **self._masks._asdict(), **options)
 
     def _softmax(
         self,

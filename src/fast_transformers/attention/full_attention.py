@@ -69,7 +69,10 @@ class ExactSoftmax(SoftmaxAttention):
         q, k, _ = self._inputs(queries, keys, keys)
         masks = self._masks(q, k, attn_mask, key_lengths)
         q, scale = fold_scale(q, self._temperature(q))
-        return softmax_weights(q, k, scale=scale, **masks._asdict(), **self._score_options(q))
+        options = self._score_options(q)
+        if "global_tokens" in options:
+            raise ValueError("The weights of global_tokens depend on the layer's positions.")
+        return softmax_weights(q, k, scale=scale, **masks._asdict(), **options)
 
     @property
     def exact_softmax(self) -> bool:

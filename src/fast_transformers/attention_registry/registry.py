@@ -17,7 +17,7 @@ _RESERVED = frozenset(
     clustered improved-clustered causal-improved-clustered reformer aft-full aft-simple
     softmax_temp attention_dropout event_dispatcher local_context query_dimensions feature_map
     length_limit model_dimensions n_heads n_kv_heads topk clusters iterations bits hash_bias
-    chunk_size rounds masked max_sequence_length aft_parameterization aft_legacy""".split()  # noqa: SIM905
+    chunk_size rounds masked max_sequence_length aft_parameterization aft_legacy""".split()
 )
 
 

@@ -22,6 +22,7 @@ from torch import Tensor
 from .._support import memory
 from .._support.boundaries import host_values
 from .._support.torch_internals.modes import step_recorder
+from . import int8
 
 DROPOUT_BITS = 24
 NORM_EPSILON = 1e-6
@@ -79,7 +80,7 @@ class Softmax(NamedTuple):
     """
 
     q: Tensor  # (N,L,H,E)
-    k: Tensor  # (N,S,G,E)
+    k: Tensor  # (N,S,G,E); in a native forward pass, both may be the rows of an int8 cache
     v: Tensor  # (N,S,G,D)
     mask: Tensor | None  # 4-D, broadcasts to (N,H,L,S); bool, or wide and added to the scores
     sinks: Tensor | None  # wide (H,), contiguous; −∞ is no sink
@@ -87,6 +88,7 @@ class Softmax(NamedTuple):
     key_mask: Tensor | None  # bool (N,S)
     cu_seqlens: Tensor | None  # int64; N = 1 and L = S
     groups: Tensor | None  # int64 (N,H,L): the row of `indices` that lists a query's keys
+    # ... or (N,H,L,J): J distinct rows. No key is then in two rows, nor in another sequence's.
     indices: Tensor | None  # int64 (N,H,C,K): key positions, or -1
     seed: Tensor | None  # int32 scalar, given if dropout > 0
     first: int | None  # query i may see keys i + first ...
@@ -122,6 +124,10 @@ class Softmax(NamedTuple):
         return needs
 
     @property
+    def has_several_groups(self) -> bool:
+        return self.groups is not None and self.groups.dim() == 4
+
+    @property
     def magnifies(self) -> bool:
         """Whether the scale enlarges rounding errors, so that the backward pass must take care."""
         return abs(self.scale) > 1
@@ -140,12 +146,13 @@ class Softmax(NamedTuple):
         q = self.q
         batch, length, heads, _ = q.shape
         wide = accumulation_dtype(q.dtype)
+        width = self.v.shape[3] - (int8.SCALE_BYTES if self.v.dtype is torch.int8 else 0)
         return (
-            memory.empty(q, (batch, length, heads, self.v.shape[3])),
+            memory.empty(q, (batch, length, heads, width)),
             q.new_empty(batch if self.return_lse else 0, length, heads, dtype=wide),
             q.new_empty(batch, heads, length, dtype=wide),
             q.new_empty(batch, heads, length, dtype=wide),
-            q.new_empty(batch if self.keep_wide else 0, length, heads, self.v.shape[3], dtype=wide),
+            q.new_empty(batch if self.keep_wide else 0, length, heads, width, dtype=wide),
         )
 
 
@@ -251,6 +258,25 @@ class TopKeys(NamedTuple):
         return (self.q.new_empty(batch, heads, length, self.top, dtype=torch.int64),)
 
 
+class TopBlocks(NamedTuple):
+    """Result: int64 (N,H,L,top), blocks between a query's first and last, in any order, or -1.
+
+    The first block, and those within `recent` of its own, go before the rest. Those are ranked by
+    q · the mean of their keys. Ties go to the earlier block.
+    """
+
+    q: Tensor  # (N,L,H,E)
+    k: Tensor  # (N,S,G,E)
+    members: Tensor  # int64 (N,C,K): the positions of each block's keys, or -1
+    spans: Tensor  # int64 (N,L,3): each query's first, own and last block
+    recent: int
+    top: int
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        batch, length, heads, _ = self.q.shape
+        return (memory.empty(self.q, (batch, heads, length, self.top), torch.int64),)
+
+
 class HashBits(NamedTuple):
     """Result: int64 (N,L,H), whose bit b is x·planes[b,:E] > planes[b,E]."""
 
@@ -330,6 +356,19 @@ class Linear(NamedTuple):
 
     def empty_results(self) -> tuple[Tensor, ...]:
         return _empty_activated(self.x, self.weight.shape[0], self.activation)
+
+
+class Int8Linear(NamedTuple):
+    """Result: activation(x Wᵀ + bias), where each row of x is rounded as W was. See `int8`."""
+
+    x: Tensor  # (..., inputs)
+    packed: Tensor  # contiguous
+    bias: Tensor | None  # (outputs,), of any float dtype but float64
+    outputs: int  # for "swiglu", a multiple of 32
+    activation: str
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        return _empty_activated(self.x, self.outputs, self.activation)
 
 
 class Activate(NamedTuple):

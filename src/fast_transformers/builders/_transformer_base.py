@@ -6,13 +6,15 @@ from typing import Any
 from torch import nn
 
 from .._layers.blocks import make_norm
-from ..attention_registry import Bool, Choice, EventDispatcherInstance
+from ..attention_registry import Bool, Choice, EventDispatcherInstance, Spec
+from ..functional.frequencies import checked_scaling
 from ._option import Bias, Count, Flag, Option, Rate, Real, Size
 from .attention_builders import BaseAttentionBuilder
 from .base import BaseBuilder
 
 # Programs had options of these names for their own types before the layers did.
 _MAY_BE_CLAIMED = {"causal", "bias", "qk_norm", "norm_eps", "rotary_base", "rotary_fraction"}
+_MAY_BE_CLAIMED |= {"rotary_scaling"}
 
 
 def product(a: int | None, b: int | None) -> int | None:
@@ -43,6 +45,7 @@ class BaseTransformerBuilder(BaseBuilder):
     norm_eps = Option(Real, None)
     rotary_base = Option(Real, 10_000.0)
     rotary_fraction = Option(Real, 1.0)
+    rotary_scaling = Option(Spec(checked_scaling, "Scaling"), None)
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}

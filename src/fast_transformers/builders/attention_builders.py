@@ -77,6 +77,9 @@ class BaseAttentionBuilder(BaseBuilder):
         _check_arity(name, attention, wrapped, options)
         return attention(*wrapped, **options)
 
+    def _options_of(self, attention_type: str) -> set[str]:
+        return {x for name in re.split("[:,]", attention_type) for x in self._registry[name][1]}
+
     def _foreign_options(self, attention_type: str) -> set[str]:
         """The options of those classes in a type that are a program's own."""
         entries = [self._registry[name] for name in re.split("[:,]", attention_type)]

@@ -40,6 +40,7 @@ _SELF_ONLY = (
     "rotary",
     "rotary_base",
     "rotary_fraction",
+    "rotary_scaling",
     "causal",
     "qk_norm",
     "norm_eps",

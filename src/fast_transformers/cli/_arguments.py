@@ -15,6 +15,7 @@ CAUSAL_TYPES = "full", "local", "causal-linear", "retention", "gated-linear", "d
 DEMO_TYPES = *CAUSAL_TYPES, "gated-deltanet", "kda", "gla", "mamba2"
 BIDIRECTIONAL_TYPES = "full", "local", "linear", "clustered", "improved-clustered", "reformer"
 DEMO_STEPS = 2200
+LONGEST_CONTEXT = 8192
 _DTYPES = "float32", "bfloat16", "float16", "float64"
 _LENGTHS = 512, 1024, 2048, 4096, 8192, 16384
 
@@ -81,23 +82,48 @@ def _add_demo(parser: argparse.ArgumentParser) -> None:
     option("--device", "D", "cpu", "a torch device")
 
 
-def _add_generate(parser: argparse.ArgumentParser) -> None:
-    option, argument = partial(_option, parser), parser.add_argument
+def _add_model(parser: argparse.ArgumentParser) -> None:
     model = "a folder, or a name on Hugging Face's hub"
-    argument("model", metavar="MODEL", type=os.path.expanduser, help=model)
+    parser.add_argument("model", metavar="MODEL", type=os.path.expanduser, help=model)
+    dtype = "of the weights (default: float32, or that of save_pretrained)"
+    _option(parser, "--dtype", "TYPE", None, dtype, choices=_DTYPES)
+    parser.add_argument("--quantize", action="store_true", help="store the weights in int8")
+    _option(parser, "--device", "D", "cpu", "a torch device")
+
+
+def _add_generate(parser: argparse.ArgumentParser) -> None:
+    _add_chat(parser)
     prompt = "a message to a chat model, or a text for any other to continue"
-    argument("prompt", metavar="PROMPT", type=_text, help=prompt)
+    parser.add_argument("prompt", metavar="PROMPT", type=_text, help=prompt)
+    raw = "continue PROMPT, without the chat template"
+    parser.add_argument("--raw", action="store_true", help=raw)
+
+
+def _add_perplexity(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser)
+    option = partial(_option, parser)
+    parser.add_argument("file", metavar="FILE", type=Path, help="a text file")
+    types = "compare these types in the softmax layers' place"
+    option("--attention", "NAME", None, types, nargs="+", action="extend")
+    context = f"tokens read together (default: the model's limit, up to {LONGEST_CONTEXT})"
+    option("--context", "L", None, context, type=_whole(1))
+    option("--max-tokens", "N", None, "read only the start of the text", type=_whole(2))
+    option("--local-context", "C", 2048, "for local: a query sees half as many keys behind it")
+    option("--global-tokens", "G", 4, "for local", type=_whole(0))
+    option("--block-size", "B", None, "for block-sparse", type=_whole(1))
+    option("--n-blocks", "K", None, "for block-sparse", type=_whole(2))
+
+
+def _add_chat(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser)
+    option = partial(_option, parser)
     option("--system", "TEXT", None, "a system message for a chat model", type=_text)
-    argument("--raw", action="store_true", help="continue PROMPT, without the chat template")
     option("--max-new-tokens", "N", 256, "the most tokens to generate")
     temperature = "0 takes the likeliest token (default: 0, or 1 with --top-k or --top-p)"
     option("--temperature", "T", None, temperature, type=_real())
     option("--top-k", "K", None, "draw from the K likeliest tokens", type=_whole(1))
     option("--top-p", "P", None, "draw from the likeliest that add up to P", type=_real(1))
     option("--seed", "S", None, "for the draws (default: a fresh one)", type=_whole(0, 2**64 - 1))
-    dtype = "of the weights (default: float32, or that of save_pretrained)"
-    option("--dtype", "TYPE", None, dtype, choices=_DTYPES)
-    option("--device", "D", "cpu", "a torch device")
 
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:
@@ -131,6 +157,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     _add_demo(command("demo", "Train a small byte-level language model, and sample from it."))
     _add_generate(command("generate", "Stream the text of a language model, and give its speed."))
+    _add_chat(command("chat", "Talk with a language model: each line of input is a message."))
+    _add_perplexity(command("perplexity", "Measure how well a language model predicts a text."))
     _add_bench(command("bench", "Measure the time and memory of attention types beside SDPA."))
     command("info", "Show versions, threads and back ends.")
     return parser.parse_args(argv)

@@ -19,6 +19,7 @@ class ByteTokenizer:
     """A token is a byte of UTF-8."""
 
     stop_tokens: tuple[int, ...] = ()
+    can_chat = False
 
     def encode(self, prompt: str, system: str | None, raw: bool) -> list[int]:
         if system is not None:
@@ -44,20 +45,22 @@ class PublishedTokenizer:
             raise Failure(f"{model} has no tokenizer.json")
         end = self._tokenizer.eos_token_id
         self.stop_tokens = () if end is None else (end,)
+        self.can_chat = bool(self._tokenizer.chat_template)
 
     def encode(self, prompt: str, system: str | None, raw: bool) -> list[int]:
-        tokenizer = self._tokenizer
-        if raw or not tokenizer.chat_template:
+        if raw or not self.can_chat:
             if system is not None:
                 raise BadArgument(_NO_CHAT)
-            return list(tokenizer.encode(prompt))
+            return list(self._tokenizer.encode(prompt, verbose=False))
+        return self.encode_chat([("system", system), ("user", prompt)])
+
+    def encode_chat(self, turns: Iterable[tuple[str, str | None]]) -> list[int]:
         from jinja2 import TemplateError
 
-        turns = ("system", system), ("user", prompt)
         chat = [{"role": role, "content": text} for role, text in turns if text is not None]
         try:
             return list(
-                tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+                self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
             )
         except TemplateError as error:
             raise Failure(f"the chat template failed, which --raw avoids: {error}") from error

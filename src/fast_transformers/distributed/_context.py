@@ -25,8 +25,13 @@ class Sharded(Context):
         return {"key_mask": self._masks.key_mask, "group": self._shards.group}
 
     def _softmax(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        if "blocks" in options:
+            raise ValueError("block-sparse attention cannot be split across ranks.")
         options.pop("reweigh", None)  # No rank holds the weights.
         return softmax_attention(q, k, v, causal=self._masks.causal, **self._tokens(), **options)
+
+    def _with_global_tokens(self, *args: Any, **options: Any) -> Tensor:
+        raise ValueError("local attention with global_tokens cannot be split across ranks.")
 
     def _linear(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         return linear_attention(q, k, v, causal=self._masks.causal, **self._tokens(), **options)

@@ -46,7 +46,8 @@ def sequence_parallel(model: _Model, group: Group = None) -> _Model:
             )
     for layer in layers:
         inner = layer.inner_attention
-        turn = {"base": layer.rotary_base, "fraction": layer.rotary_fraction}
+        turn: dict[str, Any] = {"base": layer.rotary_base, "fraction": layer.rotary_fraction}
+        turn |= {"scaling": layer.rotary_scaling, "again": True}
         inner.forward = partial(_attend, inner, group, layer.rotary, turn=turn)
     guarded: list[nn.Module] = [model, *layers]
     for module in guarded:
@@ -72,7 +73,8 @@ def _attend(
     *,
     inputs: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
-    turn: dict[str, float] | None = None,
+    turn: dict[str, Any] | None = None,
+    rotate_again: object = None,
 ) -> Tensor:
     """The `forward` of a sequence-parallel inner attention."""
     with shared_errors(group):

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from .. import _operators
-from .._support.torch_internals.tensors import is_strided, recorded
+from .. import _operators, backends
+from .._support.torch_internals.modes import is_watched
+from .._support.torch_internals.tensors import is_strided, ordinary, recorded
 from .._support.torch_internals.tracing import is_exporting, is_tracing, needs_plain_torch
 from ..backends import calls, native, portable
 
@@ -32,6 +33,13 @@ def is_dense(x: Any, *others: Any) -> bool:
         if tensor is not None and not (is_strided(tensor) and tensor.dtype in _DTYPES):
             return False
     return bool(x.dim() and x.shape[-1]) and not native.unavailable()
+
+
+def suits_kernel(*floats: Tensor, others: Sequence[Tensor] = ()) -> bool:
+    """For the kernels that are no operators, and so serve only where nobody looks on."""
+    if not (ordinary(*floats, *others) and is_dense(*floats)) or recorded(*floats):
+        return False
+    return not is_watched() and backends.requested() in (backends.AUTOMATIC, "native")
 
 
 def _is_large(x: Tensor) -> bool:

@@ -10,7 +10,7 @@ from .._support.torch_internals.tracing import constant_when_compiling
 
 _ORIGINAL = "original_max_position_embeddings"
 #: For each `rope_type`, the keys that it needs, and those that it may have.
-_KEYS: dict[str, tuple[list[str], list[str]]] = {
+KEYS: dict[str, tuple[list[str], list[str]]] = {
     "default": ([], []),
     "linear": (["factor"], [_ORIGINAL]),
     "llama3": (["factor", "low_freq_factor", "high_freq_factor", _ORIGINAL], []),
@@ -29,15 +29,19 @@ def checked_scaling(scaling: Any) -> dict[str, Any] | None:
         raise ValueError(f"rotary_scaling is {scaling!r}, but must be a dict with a rope_type.")
     given = {key: x for key, x in scaling.items() if x is not None}
     kind = given.pop("rope_type", given.pop("type", None))
-    if not isinstance(kind, str) or kind not in _KEYS:
-        raise ValueError(f"rotary_scaling has the rope_type {kind!r}. {nearest_match(kind, _KEYS)}")
-    needed, optional = _KEYS[kind]
+    if not isinstance(kind, str) or kind not in KEYS:
+        raise ValueError(f"rotary_scaling has the rope_type {kind!r}. {nearest_match(kind, KEYS)}")
+    needed, optional = KEYS[kind]
     if wrong := [key for key in needed if key not in given]:
         raise ValueError(f"rotary_scaling lacks {wrong[0]}, which {kind} needs.")
     for key, x in given.items():
         if key not in needed + optional:
             raise ValueError(f"rotary_scaling has {key}, which {kind} does not take.")
-        if key != "truncate" and not real(f"{key} of rotary_scaling", x) > 0 and "mscale" not in key:
+        if (
+            key != "truncate"
+            and not real(f"{key} of rotary_scaling", x) > 0
+            and "mscale" not in key
+        ):
             raise ValueError(f"{key} of rotary_scaling is {x}, but must be above 0.")
     if kind == "llama3" and given["high_freq_factor"] < given["low_freq_factor"]:
         raise ValueError("high_freq_factor of rotary_scaling is below its low_freq_factor.")
@@ -66,7 +70,9 @@ def _frequencies(half: int, base: float, items: Any) -> tuple[tuple[float, ...],
         shares = [1 - _ramp(scaling[_ORIGINAL] * x, low, high) for x in turns]
     elif scaling["rope_type"] == "yarn":  # Peng et al. 2023
         shares, gain = _yarn(half, base, scaling)
-    slowed = (x * (1 - share + share / scaling["factor"]) for x, share in zip(turns, shares, strict=True))
+    slowed = (
+        x * (1 - share + share / scaling["factor"]) for x, share in zip(turns, shares, strict=True)
+    )
     return tuple(slowed), gain
 
 
@@ -81,7 +87,10 @@ def _yarn(half: int, base: float, scaling: dict[str, Any]) -> tuple[list[float],
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(scaling["factor"], 1))
 
-    low, high = pair_that_turns(scaling.get("beta_fast", 32)), pair_that_turns(scaling.get("beta_slow", 1))
+    low, high = (
+        pair_that_turns(scaling.get("beta_fast", 32)),
+        pair_that_turns(scaling.get("beta_slow", 1)),
+    )
     if scaling.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     shares = [_ramp(c, max(low, 0), min(high, 2 * half - 1)) for c in range(half)]

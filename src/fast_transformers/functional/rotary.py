@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import backends
-from .._support.torch_internals.modes import is_watched
-from .._support.torch_internals.tensors import ordinary, recorded
+from .._support.torch_internals.tensors import ordinary
 from ..backends import native
-from .frequencies import frequencies
 from .checks import accumulation_dtype
-from .dense import is_dense
+from .dense import suits_kernel
+from .frequencies import frequencies
 
 
 def token_positions(
@@ -48,13 +46,6 @@ def _angles(positions: Tensor, turns: tuple[float, ...]) -> Tensor:
     return (whole - whole.round()) * math.tau
 
 
-def suits_kernel(*tensors: Tensor) -> bool:
-    """The kernel is no operator, so it serves only where nobody looks on."""
-    if not (ordinary(*tensors) and is_dense(*tensors)) or recorded(*tensors):
-        return False
-    return not is_watched() and backends.requested() in (backends.AUTOMATIC, "native")
-
-
 def rotate(
     positions: Tensor,
     *tensors: Tensor,
@@ -75,7 +66,9 @@ def rotate(
     if suits_kernel(*tensors) and ordinary(positions) and positions.dtype is torch.int64:
         fits = len(tensors) <= 2 and len(q) in (3, 4) and (q[:-2], q[-1]) == (k[:-2], k[-1])
         if fits and tensors[0].dtype is tensors[-1].dtype:
-            return native.rotate(tensors, half, positions=positions.expand(q[:-2]), turns=turns, gain=gain)
+            return native.rotate(
+                tensors, half, positions=positions.expand(q[:-2]), turns=turns, gain=gain
+            )
     dtype = accumulation_dtype(tensors[0].dtype)
     angles = _angles(positions, turns).to(positions.device, dtype)
     cos, sin = angles.cos() * gain, angles.sin() * gain

@@ -10,7 +10,8 @@ from .. import _operators
 from .._replay.functions import replayable
 from .._support.torch_internals.tensors import recorded, unobserved
 from ..backends import calls, portable
-from . import checks, fused
+from . import checks, fused, int8
+from .blocks import with_blocks
 
 _FAR = 1 << 40  # Beyond any sequence, yet safe to add to a position.
 _LARGEST_FLOAT32_SCALE = 2.0**100  # It leaves room for products of up to 2²⁸.
@@ -155,6 +156,7 @@ def softmax_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi: Tensor | None = None,
+    blocks: tuple[int, int] | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """y_i = Σ_j softmax_j(scale · q_i·k_j) v_j, over the keys j that every argument allows.
@@ -183,18 +185,23 @@ def softmax_attention(
         sinks: (H,), differentiable. One more score per head, which joins the denominator and has
             no value.
         alibi: Slopes (H,). Adds −slope · |p − j| to the scores.
+        blocks: (block_size, n_blocks). Allow only the keys that BlockSparseAttention would.
         return_lse: Also return the logarithm of the denominator, which is differentiable. It is
             −∞ for a query with no key and no sink.
 
     Returns:
         y (N,L,H,D), contiguous; or (y, lse), with lse (N,L,H) in float32 (float64 for float64).
     """
-    reach = _reach(causal, window, offset)
+    reach, rounded = _reach(causal, window, offset), None
+    if getattr(k, "dtype", None) is torch.int8 is getattr(v, "dtype", None):
+        k, v, rounded = int8.readable(q, k, v, mask, sinks, scale=scale)
     call = _call(
         q, k, v, reach, key_mask, mask, scale, dropout, cu_seqlens,
         offset=offset, softcap=softcap, sinks=sinks, alibi=alibi, return_lse=return_lse,
     )  # fmt: skip
-    if _suits_sdpa(call):
+    call = call if rounded is None else call._replace(k=rounded[0], v=rounded[1])
+    call = call if blocks is None else with_blocks(call, blocks, offset)
+    if call.groups is None and _suits_sdpa(call):
         return fused.attend(call)
     output, lse = _attend(call)
     return (output, lse) if return_lse else output
@@ -220,14 +227,34 @@ def gathered_attention(
     whose group is outside 0..C−1 gives 0. `self_bias` is added to the score where j = i.
     """
     call = _call(q, k, v, _reach(causal, None, 0), key_mask, mask, scale, dropout)
+    return _gathered(call._replace(self_bias=float(self_bias)), groups, indices)[0]
+
+
+def gathered_with_lse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    groups: Tensor,
+    indices: Tensor,
+    *,
+    causal: bool,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`gathered_attention` and its lse. It also takes `softcap`."""
+    return _gathered(
+        _call(q, k, v, _reach(causal, None, 0), return_lse=True, **options), groups, indices
+    )
+
+
+def _gathered(call: calls.Softmax, groups: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    q = call.q
     batch, length, heads, _ = q.shape
     checks.check_tensor("groups", groups, (torch.int64,), q)
     checks.check_tensor("indices", indices, (torch.int64,), q)
     checks.check_shape("groups", groups, "(N, H, L)", (batch, heads, length))
     if indices.dim() != 4 or indices.shape[:2] != (batch, heads):
         raise ValueError(f"indices is {tuple(indices.shape)}, not ({batch}, {heads}, C, K).")
-    call = call._replace(groups=groups, indices=indices, self_bias=float(self_bias))
-    return _attend(call)[0]
+    return _attend(call._replace(groups=groups, indices=indices))
 
 
 def softmax_weights(
@@ -243,6 +270,7 @@ def softmax_weights(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi: Tensor | None = None,
+    blocks: tuple[int, int] | None = None,
 ) -> Tensor:
     """The (N,H,L,S) weights that `softmax_attention` applies without storing them.
 
@@ -252,4 +280,5 @@ def softmax_weights(
         q, k, k, _reach(causal, window, offset), key_mask, mask, scale,
         offset=offset, softcap=softcap, sinks=sinks, alibi=alibi,
     )  # fmt: skip
+    call = call if blocks is None else with_blocks(call, blocks, offset)
     return portable.softmax_weights(_in_range(call)).to(call.q.dtype)

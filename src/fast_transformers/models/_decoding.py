@@ -1,24 +1,30 @@
 """The loop that generates: read the prompts at once, then take a step for each new token."""
 
-from collections.abc import Generator, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor
 
-from .._layers.dense import project
 from .._replay.steps import Guard
 from .._support.torch_internals.tensors import version
 from ._causality import check_causal
-from ._evaluation import in_eval_mode
+from ._prompt_cache import PromptCache
+from ._readers import Reader, Rereader, Stepper
 from ._sampling import Sampler
 from ._stepping import stepping_twin
 
 #: A token for each prompt, or None for one that has stopped.
 Step: TypeAlias = list[int | None]
-#: Yields the logits (N, vocab_size) of the next tokens, and is sent those that were chosen, (N,).
-_Reader: TypeAlias = Generator[Tensor, Tensor, None]
+
+
+class Request(NamedTuple):
+    prompts: list[Tensor]
+    most_tokens: int
+    sampler: Sampler
+    stops: set[int]
+    cache: PromptCache | None
+    in_int8: bool  # The keys and values.
 
 
 class Decoder:
@@ -27,57 +33,48 @@ class Decoder:
     def __init__(self, model: Any, base: type) -> None:
         check_causal(model.encoder, model._width)
         self.guard, self.twin = Guard(model), stepping_twin(model, base)
+        self._identity = object()  # For a cache, which must not keep the model alive.
 
     def versions(self) -> list[int | None]:
         return list(map(version, self.guard.weights))
 
+    def readers(self, model: Any, texts: list[Tensor], request: Request) -> list[Reader]:
+        """Together they read the texts, in order."""
+        cache, options = request.cache, (request.sampler, request.in_int8)
+        if self.twin is None:
+            if cache is not None:
+                cache.clear()
+            return [Rereader(model, texts, request.sampler)]
+        if cache is None:
+            return [Stepper(self.twin, texts, *options)]
+        kind = texts[0].device.type
+        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        setting = self._identity, autocast, request.in_int8
+        known = cache._open(model, setting, [text.tolist() for text in texts])
+        return [Stepper(self.twin, [x], *options, y) for x, y in zip(texts, known, strict=True)]
+
 
 # As a decorator, it gives the caller's grad mode back at each yield.
 @torch.no_grad()
-def steps(
-    model: Any, prompts: list[Tensor], count: int, sampler: Sampler, stops: set[int], watchful: bool
-) -> Iterator[Step]:
+def steps(model: Any, request: Request, watchful: bool) -> Iterator[Step]:
     """With `watchful`, a change to the model between two steps has the texts read again."""
-    if not prompts or not count:
-        return
-    device = next(model.parameters()).device
-    running, chosen, known = [True] * len(prompts), list[Tensor](), None
-    for _ in range(count):
+    texts = [prompt.tolist() for prompt in request.prompts]
+    device = next(iter(model._decoding().guard.weights or model.parameters())).device
+    running, known = [True] * len(texts), None
+    for _ in range(request.most_tokens if texts else 0):
         if known is None or (watchful and known != ((now := model._decoding()), now.versions())):
             decoder = model._decoding()
-            texts = [
-                torch.cat([x.to(device), *(t[i, None] for t in chosen)])
-                for i, x in enumerate(prompts)
-            ]
-            reader = (
-                _rereading(model, texts) if decoder.twin is None else _stepping(decoder.twin, texts)
+            readers = decoder.readers(
+                model, [torch.tensor(x, device=device) for x in texts], request
             )
-            logits, known = next(reader), (decoder, decoder.versions())
-        else:
-            logits = reader.send(chosen[-1])
-        chosen.append(sampler(logits))
-        step = [x if runs else None for x, runs in zip(chosen[-1].tolist(), running, strict=True)]
-        running = [x is not None and x not in stops for x in step]
+            known = decoder, decoder.versions()
+        shares = request.sampler.shares(len(texts), device)
+        parts = [shares] * len(readers) if shares is None or len(readers) == 1 else shares.split(1)
+        chosen = [x for reader, part in zip(readers, parts, strict=True) for x in reader.next(part)]
+        for text, token in zip(texts, chosen, strict=True):
+            text.append(token)
+        step = [x if runs else None for x, runs in zip(chosen, running, strict=True)]
+        running = [x is not None and x not in request.stops for x in step]
         yield step
         if not any(running):
             return
-
-
-def _stepping(twin: Any, texts: list[Tensor]) -> _Reader:
-    tokens = pad_sequence(texts, batch_first=True, padding_side="left")
-    ones = [torch.ones_like(text, dtype=torch.bool) for text in texts]
-    real = pad_sequence(ones, batch_first=True, padding_side="left")
-    outputs, state = twin.encoder.prefill(twin.embedding(tokens), length_mask=real)
-    output = outputs[:, -1].clone()
-    del outputs
-    while True:
-        tokens = yield project(twin.head, output)
-        output, state = twin.encoder(twin.embedding(tokens), state)
-
-
-def _rereading(model: nn.Module, texts: list[Tensor]) -> _Reader:
-    """A loop over the forward. Each text goes alone, since its length may matter to the model."""
-    model = in_eval_mode(model)
-    while True:
-        tokens = yield torch.cat([model(text[None])[:, -1] for text in texts])
-        texts = [torch.cat(pair) for pair in zip(texts, tokens[:, None], strict=True)]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._layers.quantizing import quantize_layers
 from ..attention import (
     AttentionLayer,
     FullAttention,
@@ -12,6 +13,7 @@ from ..attention import (
     GatedFullAttention,
     LocalAttention,
 )
+from ..functional.frequencies import KEYS
 from ..transformers import TransformerEncoder, TransformerEncoderLayer
 from ._checkpoint import CONFIG, Checkpoint, optional
 from ._published_weights import fill
@@ -38,20 +40,27 @@ _ONLY: dict[str, list[Any]] = {
 }
 
 
-def load(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def load(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype, quantize: bool) -> Any:
     """A model of the class `kind`, with the checkpoint's weights and stop tokens."""
     config = _text_config(checkpoint.config)
     tied = config.tie_word_embeddings or checkpoint.config.get("tie_word_embeddings", False)
-    with torch.device("meta"):
-        layers = [_layer(config, layer_type) for layer_type in _layer_types(config)]
-        norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        model = kind(config.vocab_size, TransformerEncoder(layers, norm))
-    fill(model, checkpoint.read_weights(), dtype, tied, config.model_type == _QWEN3_5)
+    model = build(kind, config)
+    model.trained_length = config.max_position_embeddings
+    finish = quantize_layers if quantize else id
+    fill(model, checkpoint.read_weights(), dtype, tied, config.model_type == _QWEN3_5, finish)
     stops = (checkpoint.read_json("generation_config.json") or {}).get("eos_token_id")
     stops = config.eos_token_id if stops is None else stops
     stops = stops if isinstance(stops, list) else [stops]
     model.stop_tokens = tuple(x for x in stops if x in range(config.vocab_size))
     return model
+
+
+def build(kind: Any, config: Any) -> Any:
+    """The model of one of transformers' config objects, on the meta device."""
+    with torch.device("meta"):
+        layers = [_layer(config, layer_type) for layer_type in _layer_types(config)]
+        norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        return kind(config.vocab_size, TransformerEncoder(layers, norm))
 
 
 def _require(field: str, value: Any, implemented: list[Any]) -> None:
@@ -77,7 +86,7 @@ def _text_config(fields: dict[str, Any]) -> Any:
     _require("text_config's model_type", config.model_type, [*_LAYER_TYPES])
     rope = config.rope_parameters
     # Text has one position on all of Qwen3.5's three axes, so their sections change nothing.
-    _require("rope_type of rope_scaling or rope_parameters", rope.get("rope_type"), ["default"])
+    _require("rope_type of rope_scaling or rope_parameters", rope.get("rope_type"), list(KEYS))
     if config.model_type != _QWEN3_5:
         _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
     if "sliding_attention" not in _LAYER_TYPES[config.model_type]:
@@ -135,11 +144,25 @@ def _softmax_attention(config: Any, layer_type: str) -> AttentionLayer:
         rotary=True,
         rotary_base=config.rope_parameters["rope_theta"],
         rotary_fraction=config.rope_parameters.get("partial_rotary_factor", 1.0),
+        rotary_scaling=_scaling(config),
         causal=True,
         bias=bias,
         qk_norm=family in ("qwen3", _QWEN3_5),
         norm_eps=config.rms_norm_eps,
     )
+
+
+def _scaling(config: Any) -> dict[str, Any] | None:
+    rope = config.rope_parameters
+    if rope["rope_type"] == "default":
+        return None
+    needed, optional_keys = KEYS[rope["rope_type"]]
+    scaling = {key: rope.get(key) for key in ("rope_type", *needed, *optional_keys)}
+    if rope["rope_type"] == "yarn" and scaling["factor"] is None:
+        scaling["factor"] = (
+            config.max_position_embeddings / rope["original_max_position_embeddings"]
+        )
+    return scaling
 
 
 def _delta_attention(config: Any) -> AttentionLayer:

@@ -13,11 +13,13 @@ from .._layers.mask_objects import MaskLike
 from .._support.options import flag, whole_number
 from ..masking import TriangularCausalMask
 from ..transformers import TransformerEncoder
-from . import _families, _saving
+from . import _exporting, _families, _loss, _saving
 from ._causality import check_causal, refuse_leaky_types
 from ._checkpoint import Checkpoint
-from ._decoding import Decoder, Step, steps
+from ._decoding import Decoder, Request, Step, steps
+from ._prompt_cache import PromptCache
 from ._sampling import Sampler
+from ._stepping import calls_own_forward
 from ._tokens import Prompts, checked_prompts, checked_stop_tokens, token_ids
 
 _Model = TypeVar("_Model", bound="LanguageModel")
@@ -36,7 +38,10 @@ class LanguageModel(nn.Module):
     Attributes:
         stop_tokens: The tokens that end a text, as a checkpoint names them. They are saved with
             the model, and take effect when passed to `generate`.
+        trained_length: The most positions that a checkpoint was made for, or None.
     """
+
+    trained_length: int | None = None
 
     def __init__(
         self,
@@ -85,6 +90,9 @@ class LanguageModel(nn.Module):
             length_mask: (N, L): the real tokens. Padding may hold any number.
             cu_seqlens: The boundaries [0, ..., L] of documents packed along L, with N = 1.
         """
+        return project(self.head, self._encoded(tokens, length_mask, cu_seqlens))
+
+    def _encoded(self, tokens: Tensor, length_mask: MaskLike, cu_seqlens: Tensor | None) -> Tensor:
         refuse_leaky_types(self.encoder)
         tokens = token_ids(tokens, "tokens", 2)
         if (real := padding_mask(length_mask, tokens, "length_mask")) is not None:
@@ -92,7 +100,36 @@ class LanguageModel(nn.Module):
         x = self.embedding(token_ids(tokens, "tokens", 2, self.vocab_size))
         causal = TriangularCausalMask(x.shape[1], device=x.device)
         packing = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
-        return project(self.head, self.encoder(x, causal, length_mask, **packing))
+        return self.encoder(x, causal, length_mask, **packing)  # type: ignore[no-any-return]
+
+    def loss(
+        self,
+        tokens: Tensor,
+        length_mask: MaskLike = None,
+        cu_seqlens: Tensor | None = None,
+        targets: Tensor | None = None,
+    ) -> Tensor:
+        """The mean cross entropy, a scalar. It never holds all the logits, in training either.
+
+        Each real token predicts the next real one of its own document. The first three arguments
+        are those of `forward`. If that is overridden or hooked, it runs, and does hold them.
+
+        Args:
+            targets: Integers (N, L): what each position predicts instead, or −100 for nothing.
+        """
+        tokens = token_ids(tokens, "tokens", 2)
+        real = padding_mask(length_mask, tokens, "length_mask")
+        is_own = calls_own_forward(self, LanguageModel)
+        given = {"length_mask": length_mask, "cu_seqlens": cu_seqlens}
+        if is_own:
+            x = self._encoded(tokens, length_mask, cu_seqlens)
+        else:
+            x = self(tokens, **{name: x for name, x in given.items() if x is not None})
+        targets = _loss.checked_targets(targets, tokens, real, cu_seqlens, self.vocab_size)
+        x, targets = x[targets != _loss.NO_TARGET], targets[targets != _loss.NO_TARGET]
+        if is_own:
+            return _loss.head_loss(self.head, x, targets, self.vocab_size) / len(targets)
+        return _loss.total_loss(x, targets) / len(targets)
 
     def generate(
         self,
@@ -103,6 +140,9 @@ class LanguageModel(nn.Module):
         top_p: float | None = None,
         stop_tokens: Iterable[int] = (),
         generator: torch.Generator | None = None,
+        *,
+        cache: PromptCache | None = None,
+        cache_dtype: torch.dtype | None = None,
     ) -> list[list[int]]:
         """The new tokens of each prompt. Dropout is off, whatever the model's mode.
 
@@ -114,11 +154,13 @@ class LanguageModel(nn.Module):
             top_p: Of those, only from the fewest whose probabilities add up to this share.
             stop_tokens: A prompt's result ends with the first of these that it draws.
             generator: The source of the draws; by default torch's own.
+            cache: Remembers what was read, so that the next call goes on from the start it shares.
+            cache_dtype: torch.int8 rounds the keys and values of softmax layers to eight bits.
         """
         sampler = Sampler(temperature, top_k, top_p, generator)
-        drawn = self._steps(prompts, max_new_tokens, sampler, stop_tokens, watchful=False)
+        request = self._request(prompts, max_new_tokens, sampler, stop_tokens, cache, cache_dtype)
         results: list[list[int]] = [[] for _ in prompts]
-        for step in drawn:
+        for step in steps(self, request, watchful=False):
             for result, token in zip(results, step, strict=True):
                 if token is not None:
                     result.append(token)
@@ -133,20 +175,33 @@ class LanguageModel(nn.Module):
         top_p: float | None = None,
         stop_tokens: Iterable[int] = (),
         generator: torch.Generator | None = None,
+        *,
+        cache: PromptCache | None = None,
+        cache_dtype: torch.dtype | None = None,
     ) -> Iterator[Step]:
         """`generate`, step by step: a list with a token per prompt, or None once it has stopped."""
         sampler = Sampler(temperature, top_k, top_p, generator)
-        return self._steps(prompts, max_new_tokens, sampler, stop_tokens, watchful=True)
+        request = self._request(prompts, max_new_tokens, sampler, stop_tokens, cache, cache_dtype)
+        return steps(self, request, watchful=True)
 
-    def _steps(
-        self, prompts: Prompts, count: int, sampler: Sampler, stops: Iterable[int], watchful: bool
-    ) -> Iterator[Step]:
+    def _request(
+        self,
+        prompts: Prompts,
+        count: int,
+        sampler: Sampler,
+        stops: Iterable[int],
+        cache: Any,
+        cache_dtype: Any,
+    ) -> Request:
         rows = checked_prompts(prompts, self.vocab_size)
         count = whole_number("max_new_tokens", count, minimum=0)
+        if cache is not None and not isinstance(cache, PromptCache):
+            raise TypeError(f"cache is {cache!r:.40}, but must be a PromptCache().")
+        if cache_dtype not in (None, torch.int8):
+            raise ValueError(f"cache_dtype is {cache_dtype!r}, but must be torch.int8 or None.")
         self._decoding()  # It refuses a stack that sees the future.
-        return steps(
-            self, rows, count, sampler, checked_stop_tokens(stops, self.vocab_size), watchful
-        )
+        stops = checked_stop_tokens(stops, self.vocab_size)
+        return Request(rows, count, sampler, stops, cache, cache_dtype is not None)
 
     def _decoding(self) -> Decoder:
         # In a list, so that the guard does not take a new one for a change to the model.
@@ -173,6 +228,7 @@ class LanguageModel(nn.Module):
         dtype: torch.dtype | None = None,
         *,
         revision: str | None = None,
+        quantize: bool = False,
     ) -> _Model:
         """A Llama, Qwen2, Qwen3 or Qwen3.5 text model, or one of `save_pretrained`, in eval mode.
 
@@ -180,21 +236,36 @@ class LanguageModel(nn.Module):
             name_or_folder: A folder, or else the name of a model on Hugging Face's hub.
             dtype: Of the weights. By default float32, or what `save_pretrained` was given.
             revision: A branch, tag or commit on the hub.
+            quantize: Store the weights in int8 as they are read, as `quantize` would afterwards.
         """
         if dtype not in (None, torch.float32, torch.bfloat16, torch.float16, torch.float64):
             raise ValueError(f"dtype is {dtype!r}, but must be one such as torch.bfloat16.")
+        quantize = flag("quantize", quantize)
         checkpoint = Checkpoint(name_or_folder, revision)
         if _saving.is_ours(checkpoint):
-            return _saving.load(cls, checkpoint, dtype).eval()
-        model: _Model = _families.load(cls, checkpoint, dtype or torch.float32)
+            return _saving.load(cls, checkpoint, dtype, quantize).eval()
+        model: _Model = _families.load(cls, checkpoint, dtype or torch.float32, quantize)
         return model.eval()
 
-    def save_pretrained(self, folder: str | PathLike[str]) -> None:
+    def save_pretrained(
+        self, folder: str | PathLike[str], format: str = "fast-transformers"
+    ) -> None:
         """Writes config.json and model.safetensors. If that fails, what was there stays.
 
         It replaces a checkpoint of its own, and raises FileExistsError for anybody else's.
+
+        Args:
+            format: With "transformers", a model that still is a Llama or a Qwen is written so that
+                transformers loads it. For any other, a ValueError names what is in the way.
         """
-        _saving.save(self, folder)
+        if format == "transformers":
+            _saving.write(folder, *_exporting.as_transformers(self, LanguageModel))
+        elif format == "fast-transformers":
+            _saving.save(self, folder)
+        else:
+            raise ValueError(
+                f'format is {format!r}, but must be "fast-transformers" or "transformers".'
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]

@@ -1,6 +1,7 @@
 """The weights of transformers' checkpoints, under our names and in our layouts."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,9 +26,17 @@ _DELTA = {
 
 
 def fill(
-    model: Any, weights: dict[str, Tensor], dtype: torch.dtype, tied: bool, norms_add_one: bool
+    model: Any,
+    weights: dict[str, Tensor],
+    dtype: torch.dtype,
+    tied: bool,
+    norms_add_one: bool,
+    finish: Callable[[nn.Module], Any],
 ) -> None:
-    """Gives each parameter of a model on the meta device its value. Every weight must be used."""
+    """Gives each parameter of a model on the meta device its value. Every weight must be used.
+
+    `finish` gets each part once that is whole.
+    """
     named = ((_PREFIX.sub("", name), x) for name, x in weights.items())
     unread = {name: x for name, x in named if not _NOT_FOR_TEXT.match(name)}
     if tied and _EMBEDDING not in unread and _HEAD in unread:
@@ -41,8 +50,10 @@ def fill(
         model.head.weight = model.embedding.weight
     else:
         source.copy(model.head, "lm_head")
+    finish(nn.ModuleList([model.embedding, model.head]))
     for index, layer in enumerate(model.encoder.layers):
         _fill_layer(source, layer, f"layers.{index}")
+        finish(layer)
     source.norm(model.encoder.norm, "norm")
     if unread:
         raise ValueError(f"The checkpoint has {some(unread)}, for which {CONFIG} has no place.")
@@ -58,7 +69,9 @@ class _Source:
             found = "missing" if x is None else tuple(x.shape)
             raise ValueError(f"The weight {name} is {found}, but {CONFIG} calls for {shape}.")
         if not x.is_floating_point() or x.itemsize < 2:
-            raise ValueError(f"The weight {name} is {x.dtype}: quantization is not implemented.")
+            raise ValueError(
+                f"The weight {name} is {x.dtype}: load the float model, with quantize=True."
+            )
         return x
 
     def put(self, module: nn.Module, name: str, x: Tensor) -> None:
@@ -122,3 +135,52 @@ def _fill_delta(source: _Source, layer: Any, path: str) -> None:
     for ours, theirs in _DELTA.items():
         source.copy(getattr(inner, ours), f"{path}.{theirs}")
     source.copy(layer.out_projection, f"{path}.out_proj")
+
+
+def published(model: Any, norms_add_one: bool) -> dict[str, Tensor]:
+    """`fill` backwards: a model's weights under transformers' names."""
+    found: dict[str, Tensor] = {}
+
+    def copy(module: nn.Module, theirs: str) -> None:
+        found.update({f"{theirs}.{name}": x for name, x in module.named_parameters(recurse=False)})
+
+    def norm(module: Any, theirs: str) -> None:
+        found[f"{theirs}.weight"] = module.weight - 1 if norms_add_one else module.weight
+
+    copy(model.embedding, "model.embed_tokens")
+    norm(model.encoder.norm, "model.norm")
+    if model.head.weight is not model.embedding.weight:
+        copy(model.head, "lm_head")
+    for index, layer in enumerate(model.encoder.layers):
+        path, outer = f"model.layers.{index}", layer.attention
+        for ours, theirs in _BLOCK.items():
+            norm(getattr(layer, ours), f"{path}.{theirs}")
+        for name, x in layer.linear1.named_parameters():
+            found[f"{path}.mlp.gate_proj.{name}"], found[f"{path}.mlp.up_proj.{name}"] = x.chunk(2)
+        copy(layer.linear2, f"{path}.mlp.down_proj")
+        if isinstance(inner := outer.inner_attention, GatedDeltaNetAttention):
+            path += ".linear_attn"
+            linears = outer.query_projection, outer.key_projection, outer.value_projection
+            found[f"{path}.in_proj_qkv.weight"] = torch.cat([x.weight for x in linears])
+            found[f"{path}.conv1d.weight"] = inner.convolution.weight[:, None]
+            copy(inner, path)
+            for ours, theirs in _DELTA.items():
+                copy(getattr(inner, ours), f"{path}.{theirs}")
+            copy(outer.out_projection, f"{path}.out_proj")
+            continue
+        path += ".self_attn"
+        for ours, theirs in (_SOFTMAX | {"query_projection": "q_proj"}).items():
+            copy(getattr(outer, ours), f"{path}.{theirs}")
+        for ours, theirs in _QK_NORMS.items() if outer.qk_norm else ():
+            norm(getattr(outer, ours), f"{path}.{theirs}")
+        gates = (
+            inner.gate_projection.named_parameters()
+            if isinstance(inner, GatedFullAttention)
+            else ()
+        )
+        for name, gate in gates:
+            both = (
+                x.unflatten(0, (outer.n_heads, -1)) for x in (found[f"{path}.q_proj.{name}"], gate)
+            )
+            found[f"{path}.q_proj.{name}"] = torch.cat(list(both), 1).flatten(0, 1)
+    return found

@@ -111,7 +111,7 @@ class Rebuilder:
     def fill(
         self, model: nn.Module, weights: dict[str, Tensor], dtype: torch.dtype | None
     ) -> set[str]:
-        """Gives each tensor its value. Returns the names of the weights that were used."""
+        """Gives each tensor its value, as a view of the file. Returns the names that were used."""
 
         def filled(value: Any, path: str) -> Any:
             if type(value) in (list, tuple):
@@ -128,7 +128,7 @@ class Rebuilder:
                     f"The weight {name} is {found}, but the config says {tuple(value.shape)}."
                 )
             if name not in self._named:
-                x = x.to(dtype if dtype and x.is_floating_point() else x.dtype, copy=True)
+                x = x.to(dtype if dtype and x.is_floating_point() else x.dtype)
                 is_parameter = isinstance(value, nn.Parameter)
                 self._named[name] = nn.Parameter(x, value.requires_grad) if is_parameter else x
             return self._named[name]
@@ -141,6 +141,11 @@ class Rebuilder:
             ):
                 table.update(filled(dict(part), f"{path}." if path else ""))
         return set(self._named)
+
+    def tensors_of(self, model: nn.Module) -> list[Tensor]:
+        """What `fill` made, but for the parameters that the model has dropped since."""
+        kept = set(model.parameters())
+        return [x for x in self._named.values() if x in kept or not isinstance(x, nn.Parameter)]
 
 
 def from_version_1(node: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -1,11 +1,11 @@
 """From logits to the next token."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from .._support.options import plain, real, whole_number
+from ..backends import native
+from ..functional.dense import suits_kernel
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -33,46 +33,45 @@ class Sampler:
                 f"generator is {generator!r}, but must be torch.Generator().manual_seed(seed)."
             )
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        """Logits (N, vocab_size) give int64 (N,)."""
-        logits = logits if logits.dtype is torch.float64 else logits.float()
-        if self.temperature == 0 and logits.is_cpu:
-            # torch's argmax does not use the CPU's vector instructions, and NumPy's does.
-            rows = logits.numpy()
-            best = rows.argmax(1)  # That of a NaN, if there is one.
-            _check_finite(all(math.isfinite(row[i]) for row, i in zip(rows, best, strict=True)))
-            return torch.from_numpy(best)
-        largest = logits.amax(1, keepdim=True)
-        _check_finite(bool(largest.isfinite().all()))
+    @property
+    def options(self) -> tuple[float, int | None, float]:
+        return self.temperature, self.top_k, self.top_p
+
+    def shares(self, count: int, device: torch.device) -> Tensor | None:
+        """One random number for each text, where `multinomial` takes one for each weight."""
         if self.temperature == 0:
-            return logits.argmax(1)
-        tokens = None
-        if self.top_k is not None and self.top_k < logits.shape[1]:
-            logits, tokens = logits.topk(self.top_k)
+            return None
+        source = device if self.generator is None else self.generator.device
+        drawn = torch.rand(count, generator=self.generator, dtype=torch.float32, device=source)
+        return (1 - drawn).to(device)  # Within (0, 1], so that it lands on no weight of zero.
+
+    def __call__(self, logits: Tensor, shares: Tensor | None = None) -> Tensor:
+        """Logits (N, vocab_size) give int64 (N,), with −1 where they are not finite."""
         temperature = min(max(self.temperature, _FLOAT32.tiny), _FLOAT32.max)
+        top_k = self.top_k if self.top_k is not None and self.top_k < logits.shape[1] else 0
+        if suits_kernel(logits):
+            options = {"temperature": temperature, "top_k": top_k, "top_p": self.top_p}
+            return native.sample(logits, shares, **options)
+        logits = logits if logits.dtype is torch.float64 else logits.float()
+        largest, best = logits.max(1, keepdim=True)
+        if shares is None or not largest.isfinite().all():
+            return best.where(largest.isfinite(), -1)[:, 0]
+        logits, tokens = logits.topk(top_k) if top_k else (logits, None)
         weights = ((logits - largest) / temperature).softmax(1)
         if self.top_p < 1:
             weights, places = _nucleus(weights, self.top_p)
             tokens = places if tokens is None else tokens.gather(1, places)
-        drawn = self._draw(weights)
+        totals = weights.cumsum(1)
+        drawn = torch.searchsorted(totals, shares[:, None].to(totals) * totals[:, -1:])
         return (drawn if tokens is None else tokens.gather(1, drawn))[:, 0]
 
-    def _draw(self, weights: Tensor) -> Tensor:
-        """(N, 1), from one random number a row, where `multinomial` takes one for each weight."""
-        device = weights.device if self.generator is None else self.generator.device
-        # Within (0, 1], so that it lands on no weight of zero at either end.
-        share = 1 - torch.rand(
-            len(weights), 1, generator=self.generator, dtype=torch.float32, device=device
-        )
-        totals = weights.cumsum(1)
-        return torch.searchsorted(totals, share.to(totals) * totals[:, -1:])
 
-
-def _check_finite(holds: bool) -> None:
-    if not holds:
+def listed(chosen: Tensor) -> list[int]:
+    if min(tokens := chosen.tolist()) < 0:
         raise FloatingPointError(
             "The model's logits are not finite. Check its weights, or use a wider dtype."
         )
+    return tokens
 
 
 def _nucleus(probabilities: Tensor, top_p: float) -> tuple[Tensor, Tensor]:

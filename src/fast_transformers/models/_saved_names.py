@@ -10,6 +10,7 @@ from torch import nn
 
 from .. import attention, classic, feature_maps, transformers
 from .._layers.blocks import swiglu
+from .._layers.quantized import QuantizedEmbedding, QuantizedLinear
 from ..attention_registry import AttentionRegistry
 from ..feature_maps.base import FeatureMap, elu_feature_map
 
@@ -17,6 +18,7 @@ _ACTIVATIONS = "ELU GELU LeakyReLU Mish ReLU ReLU6 SELU SiLU Sigmoid Softplus Ta
 _LAYERS = "Dropout Embedding Identity LayerNorm Linear RMSNorm ModuleDict ModuleList Sequential"
 #: Each of these treats every token alone, as the functions do.
 TOKENWISE = [getattr(nn, name) for name in f"{_ACTIVATIONS} {_LAYERS}".split()]
+_QUANTIZED = QuantizedLinear, QuantizedEmbedding
 _FUNCTIONAL = "celu elu gelu hardswish leaky_relu mish relu relu6 selu sigmoid silu softplus tanh"
 FUNCTIONS: dict[str, Any] = {
     **{name: getattr(nn.functional, name) for name in _FUNCTIONAL.split()},
@@ -35,7 +37,7 @@ def constructed(language_model: type) -> dict[str, type]:
     ]
     modules = [x for x in ours if isinstance(x, type) and issubclass(x, nn.Module)]
     base = next(x for x in language_model.__mro__ if x.__module__.startswith("fast_transformers."))
-    known = {kind.__name__: kind for kind in (*modules, FeatureMap, base)}
+    known = {kind.__name__: kind for kind in (*modules, *_QUANTIZED, FeatureMap, base)}
     return known | {f"nn.{x.__name__}": x for x in (*TOKENWISE, nn.Conv1d, nn.GroupNorm)}
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._layers.quantizing import quantize_layers
 from ._checkpoint import CONFIG, WEIGHTS, Checkpoint, optional, some
 from ._description import Describer
 from ._rebuilding import Rebuilder, from_version_1
@@ -26,10 +27,16 @@ def is_ours(checkpoint: Checkpoint) -> bool:
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    safetensors = optional("safetensors.torch")
     describer = Describer(type(model))
     config = {"format": _FORMAT, "version": _VERSION, "model": describer.module(model)}
-    tensors = {name: _on_its_own(x) for name, x in describer.tensors.items()}
+    write(folder, config, describer.tensors)
+
+
+def write(
+    folder: str | os.PathLike[str], config: dict[str, Any], tensors: dict[str, Tensor]
+) -> None:
+    safetensors = optional("safetensors.torch")
+    tensors = {name: _on_its_own(x) for name, x in tensors.items()}
     folder = Path(folder).expanduser()
     _refuse_to_replace(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -37,7 +44,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
         draft = Path(name)
         (draft / CONFIG).write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
-        safetensors.save_file(tensors, draft / WEIGHTS, {"format": "pt"})
+        safetensors.save_file(tensors, draft / WEIGHTS, {"format": "pt", "written_by": _FORMAT})
         shutil.copymode(draft / CONFIG, draft / WEIGHTS)  # safetensors ignores the umask.
         for file in WEIGHTS, CONFIG:
             with (draft / file).open("r+b") as written:
@@ -50,7 +57,9 @@ def _refuse_to_replace(folder: Path) -> None:
     """Only a checkpoint of our own may be in the way."""
     found = {x.name for pattern in _MODEL_FILES for x in folder.glob(pattern)}
     with suppress(OSError, ValueError):
-        if is_ours(Checkpoint(folder)):
+        checkpoint = Checkpoint(folder)
+        is_export = found == {CONFIG, WEIGHTS} and "architectures" in checkpoint.config
+        if is_ours(checkpoint) or (is_export and _is_exported(folder / WEIGHTS)):
             return
     if found:
         raise FileExistsError(
@@ -59,13 +68,22 @@ def _refuse_to_replace(folder: Path) -> None:
         )
 
 
+def _is_exported(weights: Path) -> bool:
+    safetensors = optional("safetensors")
+    with suppress(safetensors.SafetensorError), safetensors.safe_open(weights, "pt") as file:
+        return bool((file.metadata() or {}).get("written_by") == _FORMAT)
+    return False
+
+
 def _on_its_own(x: Tensor) -> Tensor:
     """safetensors takes no views. Most tensors are none, and need no copy."""
     x = x.detach().cpu().contiguous()
     return x if x.untyped_storage().nbytes() == x.nbytes else x.clone()
 
 
-def load(kind: type[_Model], checkpoint: Checkpoint, dtype: torch.dtype | None) -> _Model:
+def load(
+    kind: type[_Model], checkpoint: Checkpoint, dtype: torch.dtype | None, quantize: bool
+) -> _Model:
     where, version = f"{CONFIG} of {checkpoint.name}", checkpoint.config.get("version")
     if version not in (1, _VERSION):
         raise ValueError(
@@ -83,4 +101,8 @@ def load(kind: type[_Model], checkpoint: Checkpoint, dtype: torch.dtype | None) 
         raise ValueError(f"{where} describes a {type(model).__name__}, not a {kind.__name__}.")
     if unused := weights.keys() - rebuilder.fill(model, weights, dtype):
         raise ValueError(f"{WEIGHTS} has {some(unused)}, for which {where} has no place.")
+    if quantize:
+        quantize_layers(model)
+    for x in rebuilder.tensors_of(model):  # The file may be replaced while the model lives.
+        x.data = x.data.clone()
     return model

@@ -1,11 +1,13 @@
 """Whether a language model's recurrent steps are certain to compute what its forward does."""
 
+import math
 import re
 from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
 
+from .._layers.quantized import Quantized
 from .._replay.steps import is_heard
 from .._support.plain import is_plain, shipped_methods
 from .._support.torch_internals.modules import MODULE_CALL, has_global_hooks, has_hooks
@@ -19,19 +21,33 @@ from ._saved_names import FUNCTIONS, TOKENWISE
 _RECAST = re.compile(r"encoder(\.layers\.\d+(\.attention)?)?")
 
 
+def calls_own_forward(model: Any, base: type) -> bool:
+    """Whether a call of the model runs the forward of `base`, and nothing around it."""
+    is_own = all(getattr(type(model), name) is getattr(base, name) for name in MODULE_CALL)
+    is_own = is_own and bool(shipped_methods(base)) and "forward" not in vars(model)
+    return is_own and not has_hooks(model) and not has_global_hooks()
+
+
 def stepping_twin(model: Any, base: type) -> Any:
     """The model, of a subclass of `base`, with a recurrent encoder. None unless that is equal."""
-    is_own = all(getattr(type(model), name) is getattr(base, name) for name in MODULE_CALL)
-    if not (is_own and shipped_methods(base)) or "forward" in vars(model) or has_global_hooks():
+    if not calls_own_forward(model, base):
         return None
     if any(has_hooks(x) or is_heard(x) for x in model.modules()):
         return None
     if not all(_is_known(getattr(model, name), name) for name in ("embedding", "encoder", "head")):
         return None
+    if _rows(model.head, "out_features") > _rows(model.embedding, "num_embeddings"):
+        return None  # A step does not check the tokens that it chose itself.
     try:
         return without_training(Follower(model, _recast).twin)
     except TypeError:  # A part has no recurrent form.
         return None
+
+
+def _rows(module: nn.Module, size: str) -> float:
+    """Those of the weight of its last layer that has such a size."""
+    layers: list[Any] = [x for x in module.modules() if hasattr(x, size)]
+    return len(layers[-1].weight) if layers else math.inf
 
 
 def _recast(module: nn.Module, path: tuple[str, ...]) -> type[nn.Module] | None:
@@ -51,7 +67,9 @@ def _is_known(module: Any, path: str) -> bool:
         isinstance(module, FeatureMap) or path.endswith("convolution")
     ):
         return isinstance(module, FeatureMap) or is_plain(module)
-    elif not (_RECAST.fullmatch(path) or type(module) in TOKENWISE):
+    elif not (
+        _RECAST.fullmatch(path) or type(module) in TOKENWISE or isinstance(module, Quantized)
+    ):
         return False
     activation = vars(module).get("activation")
     return (

@@ -70,7 +70,7 @@ def prefill(
     context: Sequence[Any],
     state: Any,
     real: Tensor | None = None,
-    **keyword_sequences: Tensor,
+    **keyword_sequences: Any,
 ) -> tuple[Tensor, Any]:
     """Take a recurrent module through (N, L, ...) `sequences`; `context` is the same at each step.
 
@@ -89,7 +89,10 @@ def prefill(
         )
     outputs = []
     for position in range(sequences[0].shape[1]):
-        keywords = {name: x[:, position] for name, x in keyword_sequences.items()}
+        keywords = {
+            name: x[:, position] if isinstance(x, Tensor) else x
+            for name, x in keyword_sequences.items()
+        }
         tokens = [x[:, position] for x in sequences]
         output, state = module(*tokens, *context, state=state, **keywords)
         outputs.append(output)

@@ -196,8 +196,15 @@ def test_a_hybrid_whose_attention_chooses_its_own_keys_refuses_packing():
         model(batch()["input_ids"], seq_idx=SEQUENCE)
 
 
+def unseparable():
+    """A hybrid with a convolution that our kernels do not run."""
+    model = build("lfm2")
+    model.model.unknown = torch.nn.Conv1d(1, 1, 2)
+    return model
+
+
 def test_other_recurrent_layers_refuse_packing():
-    model, tokens = switched(build("lfm2")), batch()["input_ids"]
+    model, tokens = switched(unseparable()), batch()["input_ids"]
     for packing in PACKINGS:
         with pytest.raises(ValueError, match="packed sequences"):
             model(tokens, **packing)
@@ -224,7 +231,7 @@ def test_nan_in_padding_stays_out_of_delta_layers(hybrids, side):
 
 
 def test_the_refusal_lasts_as_long_as_the_switch():
-    model, tokens = build("lfm2"), batch()["input_ids"]
+    model, tokens = unseparable(), batch()["input_ids"]
     packing = {"position_ids": torch.tensor([RESTART]), "use_cache": False}
     ours = pickle.loads(pickle.dumps(switched(model)))
     with pytest.raises(ValueError, match="position_ids"):
@@ -242,7 +249,7 @@ def test_recurrent_layers_that_get_no_mask_refuse_padding_on_the_left():
 
 
 def test_a_compiled_hybrid_refuses_in_one_graph():
-    model, tokens = build("lfm2"), batch()["input_ids"]
+    model, tokens = unseparable(), batch()["input_ids"]
     ours = torch.compile(switched(model).model, backend="eager", fullgraph=True)
     plain = ours(tokens, None, torch.arange(10)[None], use_cache=False)
     assert_close(plain[0], model.model(tokens)[0])

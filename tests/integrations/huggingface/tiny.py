@@ -58,7 +58,10 @@ _MODELS = {
     "olmo_hybrid": ("OlmoHybridForCausalLM", _DELTA),
     "recurrent_gemma": ("RecurrentGemmaForCausalLM", _GROUPED | {"num_hidden_layers": 3}),
     "mpnet": ("MPNetForMaskedLM", {"intermediate_size": 32}),
-    "mamba2": ("Mamba2ForCausalLM", {"num_heads": 8, "head_dim": 8, "state_size": 4, "n_groups": 2}),
+    "mamba2": (
+        "Mamba2ForCausalLM",
+        {"num_heads": 8, "head_dim": 8, "state_size": 4, "n_groups": 2},
+    ),
     "jamba": ("JambaForCausalLM", _GROUPED | _JAMBA),
     "bamba": ("BambaForCausalLM", _GROUPED | _BAMBA),
     "kimi_linear": ("KimiLinearForCausalLM", _KIMI),

@@ -18,9 +18,16 @@ from ._rows import Rows, Tokens
 from ._rowwise import ELEMENTWISE, VIEWS, on_real_rows
 from ._tape import Slot, Tape, leaves, mapped
 
-_METADATA = frozenset("get size dim ndimension numel len is_floating_point element_size hash stride is_contiguous".split())
-_LENDS_ITS_KIND = frozenset("new_zeros new_ones new_full new_empty new_tensor zeros_like ones_like".split())
-_SIDE_EFFECTS = frozenset("setitem set register_hook retain_grad backward data_ptr untyped_storage".split())
+_METADATA = frozenset(
+    """get size dim ndimension numel len is_floating_point element_size hash stride
+    is_contiguous""".split()
+)
+_LENDS_ITS_KIND = frozenset(
+    "new_zeros new_ones new_full new_empty new_tensor zeros_like ones_like".split()
+)
+_SIDE_EFFECTS = frozenset(
+    "setitem set register_hook retain_grad backward data_ptr untyped_storage".split()
+)
 
 
 class Scope:
@@ -63,15 +70,24 @@ class Lazy(Tensor):
 
     def whole(self) -> Tensor:
         form = self.form
-        self.form = whole = form.filled() if isinstance(form, Rows) else form.zeros if isinstance(form, Pair) else form
+        self.form = whole = (
+            form.filled()
+            if isinstance(form, Rows)
+            else form.zeros
+            if isinstance(form, Pair)
+            else form
+        )
         return whole
+
+    def by_rows(self, function: Callable[[Tensor], Tensor]) -> Any:
+        return _call("rowwise", function, (self,), {})
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _call(getattr(func, "__name__", ""), func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only from code that is no Python."""
         return _in_full("it runs compiled code", func, args, kwargs or {})
 
@@ -98,15 +114,20 @@ def _call(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if scope is None or scope.why_not or any(x.scope is not scope for x in lazies):
         return _in_full("it mixes the tensors of two calls", function, args, kwargs)
     if name in _LENDS_ITS_KIND or (name in ("to", "type_as") and not isinstance(args[0], Lazy)):
-        args = mapped(Lazy, lambda x: torch.empty((), dtype=x.dtype, device="cpu").expand(x.shape), args)
+        args = mapped(
+            Lazy, lambda x: torch.empty((), dtype=x.dtype, device="cpu").expand(x.shape), args
+        )
         return function(*args, **kwargs)
     if in_checkpoint():
-        return _in_full("a checkpoint will repeat a part of it", function, args, kwargs)
+        return _in_full(
+            "a checkpoint or an autograd Function runs a part of it", function, args, kwargs
+        )
     may_write = name in ELEMENTWISE and isinstance(args[0], Lazy) and not scope.has_copied_a_view
     if name in _SIDE_EFFECTS or "out" in kwargs or (in_place and not may_write):
         return _in_full(f"it calls {name} on padded positions", function, args, kwargs)
     try:
-        result = _without_padding(scope, name, function, *mapped(Lazy, lambda x: x.form, (args, kwargs)), in_place)
+        given, named = mapped(Lazy, lambda x: x.form, (args, kwargs))
+        result = _without_padding(scope, name, function, given, named, in_place)
     except PaddingMatters:
         return _in_full("its padding reaches real tokens", function, args, kwargs)
     number = scope.tape.add(function, mapped(Lazy, lambda x: x.slot, (args, kwargs)))
@@ -128,14 +149,21 @@ def _without_padding(
     pairs = [x for x in forms if isinstance(x, Pair)]
     if not pairs and (result := on_real_rows(name, function, args, kwargs)) is not None:
         return result
-    is_dense = name in ("linear", "rowwise")
-    if (in_place and not isinstance(args[0], Pair)) or (is_dense and any(isinstance(x.settled(), Pair) for x in pairs)):
+    if in_place and not isinstance(args[0], Pair):
         raise PaddingMatters
+    if pairs and name in ("linear", "rowwise"):  # Too dear to run twice.
+        args, kwargs = mapped(Pair, lambda x: x.settled(everywhere=False), (args, kwargs))
+        if leaves(Pair, (args, kwargs)):
+            raise PaddingMatters
+        if (result := on_real_rows(name, function, args, kwargs)) is not None:
+            return result
     result = twice(function, args, kwargs, forms[0].tokens)
     if name in VIEWS:  # It stays lazy, so that a write through it is noticed.
         scope.has_copied_a_view |= not pairs
         return result
-    is_unlikely_to_settle = in_place or (name in ELEMENTWISE and name != "mul" and len(pairs) == len(forms))
+    is_unlikely_to_settle = in_place or (
+        name in ELEMENTWISE and name != "mul" and len(pairs) == len(forms)
+    )
     return result if is_unlikely_to_settle else mapped(Pair, Pair.settled, result)
 
 
@@ -159,7 +187,10 @@ class _Linked(torch.autograd.Function):
 
 def _lazy(scope: Scope, slot: Slot, form: Rows | Pair) -> Lazy:
     data = form.data if isinstance(form, Rows) else form.zeros
-    lazy: Any = _Linked.apply(data, form) if data.requires_grad and torch.is_grad_enabled() else without_memory(Lazy, form.shape, data.dtype)  # type: ignore[no-untyped-call]
+    if data.requires_grad and torch.is_grad_enabled():
+        lazy = _Linked.apply(data, form)  # type: ignore[no-untyped-call]
+    else:
+        lazy = without_memory(Lazy, form.shape, data.dtype)
     lazy.form, lazy.scope, lazy.slot = form, scope, slot
     scope.alive[slot] = lazy
     return lazy  # type: ignore[no-any-return]

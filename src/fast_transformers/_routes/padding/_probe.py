@@ -27,22 +27,27 @@ class Pair(NamedTuple):
     def padded_axes(self, differences: Tensor, everywhere: bool) -> Axes | None:
         """The axes along which only padded positions differ: some, or with `everywhere` all."""
         tokens, dims = self.tokens, range(differences.dim())
-        for axes in *(permutations(dims, 2) if len(tokens.real) > 1 else ()), *permutations(dims, 1):
+        for axes in (
+            *(permutations(dims, 2) if len(tokens.real) > 1 else ()),
+            *permutations(dims, 1),
+        ):
             if tuple(differences.shape[axis] for axis in axes) == tokens.sizes(axes):
                 marks = differences.view(torch.uint8).movedim(axes, tuple(range(len(axes))))
                 marks = marks.reshape(tokens.real.numel(), -1).amax(1)
-                if not marks[tokens.places].any() and (not everywhere or marks[tokens.padding].all()):
+                if not marks[tokens.places].any() and (
+                    not everywhere or marks[tokens.padding].all()
+                ):
                     return axes
         return None
 
-    def settled(self) -> "Tensor | Rows | Pair":
+    def settled(self, everywhere: bool = True) -> "Tensor | Rows | Pair":
         """The simplest form that says the same."""
         if self.zeros is self.noise or torch.equal(self.zeros, self.noise):
             return self.zeros
         differences = self.differences()
         if not differences.any():
             return self.zeros
-        axes = self.padded_axes(differences, True) if self.zeros.is_floating_point() else None
+        axes = self.padded_axes(differences, everywhere) if self.zeros.is_floating_point() else None
         return self if axes is None else Rows(self.tokens, axes, self.tokens.take(self.zeros, axes))
 
 

@@ -53,7 +53,9 @@ class SkipPadding(Route):
             scope.close()
         finally:
             current.scope, self.why_not = None, scope.why_not
-        if not self.declines(scope.why_not or (None if scope.skipped else "it found too little padding")):
+        if not self.declines(
+            scope.why_not or (None if scope.skipped else "it found too little padding")
+        ):
             self.calls[ROUTED] += 1
         return map_instances(Lazy, Lazy.whole, output) if scope.skipped else output
 

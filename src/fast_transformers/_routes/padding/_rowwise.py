@@ -1,24 +1,22 @@
 """Functions that need only the real rows. Each gives None for a call that is not of that kind."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..._masks.pattern import Pattern, as_bools, find_pattern
 from ...functional import dense, softmax_attention
 from ._rows import Rows, Tokens
 
 ELEMENTWISE = frozenset(
-    """add radd iadd sub rsub isub mul rmul imul div truediv rdiv itruediv neg pow square sqrt rsqrt
-    exp erf tanh sigmoid gelu silu relu mish softplus clamp dropout to float type_as bfloat16 half
-    clone contiguous detach""".split()
+    """add radd iadd sub rsub isub mul rmul imul div truediv rdiv itruediv neg pow square
+    sqrt rsqrt exp erf tanh sigmoid gelu silu relu mish softplus clamp dropout to float
+    type_as bfloat16 half clone contiguous detach""".split()
 )
 VIEWS = frozenset(
-    """view reshape flatten unflatten transpose permute movedim squeeze unsqueeze expand getitem
-    split chunk unbind narrow select""".split()
+    """view reshape flatten unflatten transpose permute movedim squeeze unsqueeze expand
+    getitem split chunk unbind narrow select""".split()
 )
 _FAR = 1 << 32  # A stride that tells the tokens' axes from any other.
 
@@ -34,8 +32,10 @@ def on_real_rows(name: str, function: Any, args: Any, kwargs: dict[str, Any]) ->
         return _sdpa(*args, **kwargs)
     if name == "cat":
         return _cat(*args, **kwargs)
-    last = (*args[1:2], kwargs.get("dim"))[0]
-    if name in ("linear", "rowwise") or (name.endswith(("layer_norm", "rms_norm")) and len(args) > 1 and len(last) == 1):
+    last: Any = (*args[1:2], kwargs.get("dim"))[0]
+    if name in ("linear", "rowwise") or (
+        name.endswith(("layer_norm", "rms_norm")) and len(args) > 1 and len(last) == 1
+    ):
         return _along_last_axis(function, args, kwargs)
     if name in ("mean", "sum") and last == -1 and (*args[2:3], kwargs.get("keepdim"))[0]:
         return _along_last_axis(function, args, kwargs)
@@ -90,10 +90,17 @@ def _elementwise(name: str, function: Any, args: Any, kwargs: dict[str, Any]) ->
                 given[id(x)] = tokens.take(whole, axes)
     if id(first) not in given:
         return None
-    swap = lambda x: given.get(id(x), x.data if isinstance(x, Rows) else x)  # noqa: E731
+
+    def swap(x: Any) -> Any:
+        return given.get(id(x), x.data if isinstance(x, Rows) else x)
+
     function = dense.REPLACEMENTS.get(function, function)
     data = function(*map(swap, args), **{key: swap(x) for key, x in kwargs.items()})
-    return Rows(tokens, axes, data) if isinstance(data, Tensor) and data.is_cpu and data.is_floating_point() else None
+    return (
+        Rows(tokens, axes, data)
+        if isinstance(data, Tensor) and data.is_cpu and data.is_floating_point()
+        else None
+    )
 
 
 def _view(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -104,12 +111,17 @@ def _view(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     own = (x.tokens.real.shape[1] * _FAR, _FAR)[-len(x.axes) :]
     for copies in False, True:
         data = x.data.contiguous() if copies else x.data
-        outline = torch.empty_strided(x.shape, x.among(data.stride()[1:], own), dtype=data.dtype, device="meta")
+        outline = torch.empty_strided(
+            x.shape, x.among(data.stride()[1:], own), dtype=data.dtype, device="meta"
+        )
         try:
             views = function(outline, *args[1:], **kwargs)
         except RuntimeError:
             continue
-        found = [_viewed(x.tokens, data, view) for view in ([views] if isinstance(views, Tensor) else views)]
+        found = [
+            _viewed(x.tokens, data, view)
+            for view in ([views] if isinstance(views, Tensor) else views)
+        ]
         if all(rows is not None for rows in found):
             return found[0] if isinstance(views, Tensor) else tuple(found)
     return None
@@ -122,7 +134,9 @@ def _viewed(tokens: Tokens, data: Tensor, view: Tensor) -> Rows | None:
     if not all(axis in layout for axis in wanted) or view.dtype != data.dtype:
         return None
     axes = tuple(map(layout.index, wanted))
-    rest = [(size, 0 if size == 1 else step) for i, (size, step) in enumerate(layout) if i not in axes]
+    rest = [
+        (size, 0 if size == 1 else step) for i, (size, step) in enumerate(layout) if i not in axes
+    ]
     sizes, strides = zip((len(data), data.stride(0)), *rest, strict=True)
     offset = data.storage_offset() + view.storage_offset()
     if sizes == data.shape and strides == data.stride() and offset == data.storage_offset():
@@ -147,20 +161,35 @@ def _sdpa(
     if not all(isinstance(x, Rows) and len(x.shape) == 4 for x in (query, key, value)):
         return None
     heads_last = [_view(Tensor.transpose, (x, 1, 2), {}) for x in (query, key, value)]
-    mask = attn_mask[None, None] if isinstance(attn_mask, Tensor) and attn_mask.dim() == 2 else attn_mask
+    mask = (
+        attn_mask[None, None]
+        if isinstance(attn_mask, Tensor) and attn_mask.dim() == 2
+        else attn_mask
+    )
     y = _attention(*heads_last, mask=mask, dropout=dropout_p, causal=is_causal, scale=scale)
-    return None if y is None else _view(Tensor.transpose, (y, 1, 2), {})  # type: ignore[no-any-return]
+    return None if y is None else _view(Tensor.transpose, (y, 1, 2), {})
 
 
 def _attention(
-    q: Any, k: Any, v: Any, *, causal: bool = False, key_mask: Any = None, mask: Any = None, **options: Any
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    key_mask: Any = None,
+    mask: Any = None,
+    **options: Any,
 ) -> Rows | None:
     """Self attention that hides the padding is that of the real tokens, packed."""
     if not all(isinstance(x, Rows) and x[:2] == q[:2] and len(x.shape) == 4 for x in (q, k, v)):
         return None
     tokens, real = q.tokens, q.tokens.real
     pattern = Pattern(key_mask=key_mask) if mask is None else _pattern(tokens, mask)
-    if q.axes != ((0, 1) if len(real) > 1 else (1,)) or pattern is None or pattern.starts is not None:
+    if (
+        q.axes != ((0, 1) if len(real) > 1 else (1,))
+        or pattern is None
+        or pattern.starts is not None
+    ):
         return None
     causal, seen = causal or pattern.causal, torch.ones_like(real)
     for shown in key_mask, pattern.key_mask:
@@ -169,9 +198,18 @@ def _attention(
         seen = seen & (real.flip(1).cumsum(1).flip(1) > 0)
     if not torch.equal(seen, real) or (pattern.window is not None and tokens.has_holes):
         return None
-    q_rows, k_rows, v_rows = (x.data.view(1, -1, *x.data.shape[-2:]) if len(real) == 1 else x.data[None] for x in (q, k, v))
+    q_rows, k_rows, v_rows = (
+        x.data.view(1, -1, *x.data.shape[-2:]) if len(real) == 1 else x.data[None]
+        for x in (q, k, v)
+    )
     y = softmax_attention(
-        q_rows, k_rows, v_rows, causal=causal, window=pattern.window, cu_seqlens=tokens.cu_seqlens, **options
+        q_rows,
+        k_rows,
+        v_rows,
+        causal=causal,
+        window=pattern.window,
+        cu_seqlens=tokens.cu_seqlens,
+        **options,
     )
     return Rows(tokens, q.axes, y[0] if len(real) > 1 else y[0, :, None])
 

@@ -38,9 +38,11 @@ def is_strided(x: Any) -> bool:
     return type(x) in _PLAIN_TYPES and x.is_cpu and x.layout is torch.strided and not x.is_nested
 
 
-def without_memory(kind: type[Tensor], shape: Any, dtype: torch.dtype) -> Tensor:
-    """A CPU tensor of a subclass with `__torch_dispatch__`, which has a shape and nothing else."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")  # type: ignore[no-any-return, attr-defined]
+def without_memory(
+    kind: type[Tensor], shape: Any, dtype: torch.dtype, device: Any = "cpu"
+) -> Tensor:
+    """A tensor of a subclass with `__torch_dispatch__`, which has a shape and nothing else."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
 def recorded(*tensors: Tensor | None) -> bool:

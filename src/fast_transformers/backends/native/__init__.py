@@ -21,11 +21,12 @@ from ._dense import (
     outruns_torch,
     torch_is_tuned,
 )
+from ._int8 import cache_rows, int8_linear, lookup, sample
 from ._library import launches
 from ._program import ADDRESS, SCRATCH, SIZES, STRIDES, Patch, Program, run_kernel
 from ._rotary import rotate
 from ._scan import scan, scan_backward
-from ._selection import hash_bits, kmeans, top_keys
+from ._selection import hash_bits, kmeans, top_blocks, top_keys
 from ._selective import selective_scan, selective_scan_backward
 from ._softmax import softmax, softmax_backward
 

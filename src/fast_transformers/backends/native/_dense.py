@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ..._support.autocast import without_autocast
 from ..._support import memory
 from ..calls import Activate, Linear, Norm
 from . import _library
@@ -40,7 +38,9 @@ def outruns_torch(x: Tensor, weight: Tensor) -> bool:
         return True
     if rows * width * outputs < _WORTH_PANELS or min(outputs, width, rows - 1) < _NARROWEST:
         return False
-    return not torch_is_tuned(dtype) and not (dtype is torch.bfloat16 and _library.active().has_pair_dots)
+    return not torch_is_tuned(dtype) and not (
+        dtype is torch.bfloat16 and _library.active().has_pair_dots
+    )
 
 
 def lacks_instructions(dtype: torch.dtype) -> bool:

@@ -77,6 +77,11 @@ class Build:
         self._layouts: dict[str, Layout] = {}
 
     @cached_property
+    def has_byte_dots(self) -> bool:
+        """Whether VNNI, or Arm's dot product, may be used."""
+        return bool(self._library.ft_has_byte_dots())
+
+    @cached_property
     def has_matrix_unit(self) -> bool:
         """Whether AMX may be used. Asking enlarges the process's signal frames, so it is lazy."""
         return self.has_pair_dots and bool(self._library.ft_request_matrix_unit())

@@ -32,10 +32,20 @@ def rotate(
     times `turns`, one for each pair, and cos and sin are multiplied by `gain`. L may be absent.
     """
     turned = [memory.empty(x, x.shape) for x in tensors]
-    fields: dict[str, Tensor | None] = dict.fromkeys(("positions", "q", "turned_q", "k", "turned_k"))
+    fields: dict[str, Tensor | None] = dict.fromkeys(
+        ("positions", "q", "turned_q", "k", "turned_k")
+    )
     given = [positions, *(x for pair in zip(tensors, turned, strict=True) for x in pair)]
     for name, x in zip(fields, given, strict=False):
         fields[name] = x if x is None or tensors[0].dim() == 4 else x.unsqueeze(1)
     cos, sin = (x if x is None else x.unsqueeze(2) for x in tables)
-    _library.active().run("rotate", half=half, cos=cos, sin=sin, turns=_stored(turns).buffer_info()[0], gain=gain, **fields)
+    _library.active().run(
+        "rotate",
+        half=half,
+        cos=cos,
+        sin=sin,
+        turns=_stored(turns).buffer_info()[0],
+        gain=gain,
+        **fields,
+    )
     return turned

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..calls import HashBits, KMeans, TopKeys
+from ..calls import HashBits, KMeans, TopBlocks, TopKeys
 from . import _library
 from ._softmax import softmax_fields
 
@@ -10,6 +10,13 @@ from ._softmax import softmax_fields
 def top_keys(call: TopKeys) -> tuple[Tensor, ...]:
     results = call.empty_results()
     _library.active().run("top_keys", **softmax_fields(call.scoring()), best=results[0])
+    return results
+
+
+def top_blocks(call: TopBlocks) -> tuple[Tensor, ...]:
+    results, fields = call.empty_results(), call._asdict()
+    del fields["top"]
+    _library.active().run("top_blocks", **fields, best=results[0])
     return results
 
 

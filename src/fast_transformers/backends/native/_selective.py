@@ -32,7 +32,10 @@ def selective_scan_backward(
     x, state = call.x, results[1]
     parts = -(-x.shape[2] // _CHANNELS), *call.b.shape
     shapes = {"x": x.shape, "step": x.shape, "rates": state.shape, "b": parts, "c": parts}
-    found = {f"d_{name}": memory.empty(x, shape) for name, shape in (shapes | {"state": state.shape}).items()}
+    found = {
+        f"d_{name}": memory.empty(x, shape)
+        for name, shape in (shapes | {"state": state.shape}).items()
+    }
     _library.active().run(
         "selective_scan_backward",
         **_fields(call),

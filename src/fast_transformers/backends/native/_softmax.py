@@ -65,9 +65,10 @@ def _gains_by_pairs(build: _library.Build) -> bool:
 def softmax(call: Softmax) -> tuple[Tensor, ...]:
     build = _library.active()
     results = output, lse, peak, total, wide = call.empty_results()
-    paired = call.q.dtype == torch.bfloat16 and call.q.shape[3] % 2 == 0 and _gains_by_pairs(build)
+    paired = call.k.dtype == torch.bfloat16 and call.q.shape[3] % 2 == 0 and _gains_by_pairs(build)
     paired = paired and not call.magnifies  # The backward pass sums its scores in another order.
     paired = paired and (call.q.shape[1] > 1)  # A lone query reads its keys as they are.
+    paired = paired and not (call.has_several_groups and call.keep_wide)
     if paired:
         call = call._replace(q=_adjacent_channels(call.q), k=_adjacent_channels(call.k))
     build.run(
@@ -92,10 +93,10 @@ def softmax_backward(
     output, _, peak, total, wide = results
     if q.dtype != torch.float32:
         output = wide if call.keep_wide else softmax(call._replace(keep_wide=True))[4]
-    dq = memory.empty(q, q.shape)
+    dq = memory.empty(q, q.shape, torch.float32 if call.has_several_groups else q.dtype)
     dk, dv = (memory.empty(x, x.shape, torch.float32) for x in (k, v))
     d_mask = mask.new_zeros(mask.shape) if mask is not None and needed[3] else None
-    d_sinks = peak.new_empty(peak.shape) if sinks is not None and needed[4] else None
+    d_sinks = peak.new_zeros(peak.shape) if sinks is not None and needed[4] else None
     _library.active().run(
         "softmax_backward",
         **softmax_fields(call),
@@ -110,7 +111,7 @@ def softmax_backward(
         d_mask=_expanded(d_mask, call),
         d_sinks=d_sinks,
     )
-    found = [*compress((dq, dk.to(k.dtype), dv.to(v.dtype)), needed)]
+    found = [*compress((dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)), needed)]
     if d_mask is not None:
         found.append(d_mask)
     if d_sinks is not None:

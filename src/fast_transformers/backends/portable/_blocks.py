@@ -52,9 +52,10 @@ def blocks(call: Softmax) -> Iterator[Block]:
         yield whole(call)
         return
     budget = devices.budget(call.q, _CPU_SCORES)
-    per_query = keys if call.indices is None else call.indices.shape[3] * width
+    lists = None if call.has_several_groups else call.indices
+    per_query = keys if lists is None else lists.shape[3] * width
     step = budget // max(1, batch * heads * per_query)
-    if call.indices is None and call.first is not None and call.last is not None:
+    if lists is None and call.first is not None and call.last is not None:
         reach = max(call.last - call.first + 1, 1)  # A block sees `step + reach` keys.
         step = max(step, min(reach, budget // max(1, batch * heads * 2 * reach)))
     step = max(step, _FEWEST_ROWS)
@@ -62,8 +63,8 @@ def blocks(call: Softmax) -> Iterator[Block]:
         for row in range(start, stop, step):
             end = min(row + step, stop)
             low, high = (0, keys) if call.cu_seqlens is None else (start, stop)
-            if call.indices is None and call.first is not None:
+            if lists is None and call.first is not None:
                 low = min(max(low, row + call.first), high)
-            if call.indices is None and call.last is not None:
+            if lists is None and call.last is not None:
                 high = max(min(high, end + call.last), low)
             yield Block(slice(row, end), slice(low, high))

@@ -2,6 +2,7 @@
 
 from functools import reduce
 from operator import and_
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,8 @@ class Keys:
         self.head_numbers = torch.arange(self.heads, device=device)[:, None, None]
         self.listed = None
         self.positions = torch.arange(call.k.shape[1], device=device) + block.columns.start
-        if call.groups is not None and call.indices is not None:
+        self.chosen = _chosen(call, block) if call.has_several_groups else None
+        if call.groups is not None and call.indices is not None and self.chosen is None:
             count = call.indices.shape[2]
             if count == 0 or call.k.shape[1] == 0:
                 self.listed = call.indices.new_zeros(self.batch, self.heads, self.length, 0)
@@ -75,6 +77,8 @@ class Keys:
     def _allowed(self) -> Tensor | None:
         call = self.call
         rules = [] if self.listed is None else [self.listed >= 0]
+        if self.chosen is not None:
+            rules.append(self.chosen)
         if call.first is not None:
             rules.append(self.positions >= self.queries + call.first)
         if call.last is not None:
@@ -118,6 +122,21 @@ class Keys:
             bits = random_bits(call.seed, samples * self.heads + self.head_numbers, queries, keys)
             weights = weights * (bits >= call.dropout_threshold) * call.dropout_gain
         return self._times(weights, self._rows(call.v))
+
+
+def _chosen(call: Any, block: Block) -> Tensor:
+    """Bool (N,H,L,keys): several groups as a mask, which is faster here than gathering them."""
+    count, keys = call.indices.shape[2], call.k.shape[1]
+    places = call.indices - block.columns.start
+    places = places.where((call.indices >= 0) & (places >= 0) & (places < keys), keys)
+    numbers = torch.arange(count, device=places.device)[:, None].expand_as(places)
+    owners = places.new_full((*places.shape[:2], keys + 1), count + 1)
+    owners = owners.scatter(2, places.flatten(2), numbers.flatten(2))[:, :, None, :keys]
+    groups = call.groups.where((call.groups >= 0) & (call.groups < count), count)
+    taken = groups.new_zeros(*groups.shape[:3], count + 2, dtype=torch.bool).scatter(
+        3, groups, True
+    )
+    return taken.take_along_dim(owners, 3)  # type: ignore[no-any-return]
 
 
 def block_scores(call: Softmax, block: Block) -> Tensor:

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from ..._support import devices
 from ..._support.autocast import without_autocast
-from ..calls import HashBits, KMeans, TopKeys
+from ..calls import HashBits, KMeans, TopBlocks, TopKeys, accumulation_dtype
 from ._blocks import blocks
 from ._scores import block_scores
 
@@ -23,6 +23,27 @@ def top_keys(call: TopKeys) -> tuple[Tensor]:
             positions = torch.where(best == -torch.inf, -1, positions)
             pieces.append(pad(positions, (0, call.top - positions.shape[3]), value=-1))
     return (torch.cat(pieces, 2),)
+
+
+def top_blocks(call: TopBlocks) -> tuple[Tensor]:
+    q, k, members = call.q, call.k, call.members
+    wide, real = accumulation_dtype(q.dtype), (members >= 0)[..., None, None]
+    keys = k.take_along_dim(members.clamp(min=0).flatten(1)[..., None, None], 1)
+    sums = keys.unflatten(1, members.shape[1:]).where(real, 0).sum(2, dtype=wide)
+    means = (sums / real.sum(2).clamp(min=1)).repeat_interleave(q.shape[2] // k.shape[2], 2)
+    numbers, pieces = torch.arange(members.shape[1], device=q.device), []
+    step = max(1, devices.budget(q, _CPU_DISTANCES) // max(1, means.shape[:3].numel()))
+    for rows, spans in zip(q.split(step, 1), call.spans.split(step, 1), strict=True):
+        first, own, last = spans[:, None].split(1, 3)
+        with without_autocast(q):
+            scores = torch.einsum("nlhe,nche->nhlc", rows.to(wide), means)
+        forced = (numbers == first) | ((numbers - own).abs() <= call.recent)
+        scores = scores.nan_to_num(torch.finfo(wide).max).where(~forced, torch.inf)
+        scores = scores.where((numbers >= first) & (numbers <= last), -torch.inf)
+        ranks, order = (x[..., : call.top] for x in scores.sort(descending=True, stable=True))
+        order = order.where(ranks > -torch.inf, -1)
+        pieces.append(pad(order, (0, call.top - order.shape[3]), value=-1))
+    return (torch.cat(pieces, 2).contiguous(),)
 
 
 def _pack(bits: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ def attend(
         needs_exact or not attention.event_dispatcher._wants(AttentionEvent, attention)
     )
     scale, bias, slots = scores.scale, scores.bias, k.shape[1]
-    if not exact or attention.window() is not None:
+    if not exact or attention.window() is not None or hasattr(attention, "n_blocks"):
         pattern = simplified(pattern, q.shape[1], k.shape[1])
     mask = pattern.mask
     if bias is not None and mask is None:
@@ -102,6 +102,8 @@ def _exact(
                 "local window has no place. Use it in self attention, without a 4-D mask."
             )
         window = own if window is None else (min(own[0], window[0]), min(own[1], window[1]))
+    if window is not None:  # The model's own window has chosen this layer's keys.
+        options.pop("blocks", None)
     shape = *q.shape[:3], v.shape[3]
     if pattern.starts is not None and mask is None and not wants_weights:
         q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))

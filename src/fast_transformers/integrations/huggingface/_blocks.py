@@ -6,7 +6,6 @@ Families copy these from one another, so a forward is known by its code, whateve
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import activations
@@ -15,6 +14,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.modernbert import modeling_modernbert as modernbert
 
 from ..._layers.dense import dropout_rate
+from ..._layers.quantized import QuantizedLinear
 from ..._routes.limits import obstacle
 from ..._routes.padding import Lazy, rowwise
 from ..._routes.route import Route
@@ -25,7 +25,6 @@ from ..._support.plain import is_plain, is_torch_function
 from ..._support.torch_internals.tensors import recorded
 from ...backends import native
 from ...functional import dense
-from ...functional.rotary import suits_kernel
 
 
 def _kernel_name(activation: Any) -> str | None:
@@ -40,6 +39,8 @@ def _kernel_name(activation: Any) -> str | None:
 
 
 def _project(linear: Any, x: Tensor, activation: str = "none") -> Tensor:
+    if type(linear) is QuantizedLinear:
+        return linear.project(x, activation)
     return dense.linear(x, linear.weight, linear.bias, activation)
 
 
@@ -61,7 +62,9 @@ class Block(Unwatched):
         reason = obstacle(*args) if args and not kwargs else "it is called with keywords"
         if self.declines(reason or (None if is_hidden else "a part is hooked, wrapped or unknown")):
             return self.stock(*args, **kwargs)
-        return self.counted(rowwise, lambda *tensors: self.fused(self.module, name, *tensors), *args)
+        return self.counted(
+            rowwise, lambda *tensors: self.fused(self.module, name, *tensors), *args
+        )
 
     fused: Any
 
@@ -97,9 +100,13 @@ class JoinedGatedNetwork(Block):
     parts, activation = (("Wi", nn.Linear), ("drop", nn.Dropout), ("Wo", nn.Linear)), "act"
 
     def fused(self, module: Any, activation: str, x: Tensor) -> Tensor:
-        weights, bias = module.Wi.weight.chunk(2), module.Wi.bias
-        biases = (None, None) if bias is None else bias.chunk(2)
-        hidden = _gated(*map(dense.linear, (x, x), weights, biases, (activation, "none")))
+        if type(module.Wi) is QuantizedLinear:
+            gate, value = module.Wi.project(x).chunk(2, -1)
+            hidden = dense.activate(gate, activation) * value
+        else:
+            weights, bias = module.Wi.weight.chunk(2), module.Wi.bias
+            biases = (None, None) if bias is None else bias.chunk(2)
+            hidden = _gated(*map(dense.linear, (x, x), weights, biases, (activation, "none")))
         return _project(module.Wo, dense.activate(hidden, "none", dropout_rate(module.drop)))
 
 
@@ -151,15 +158,27 @@ def function_in(value: Any) -> Any:
 
 
 def rotation(
-    route: Route, theirs: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+    route: Route,
+    theirs: Any,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    unsqueeze_dim: int = 1,
 ) -> Any:
     """q and k are (N, H, L, E), and cos and sin (N or 1, L, E)."""
     fits = unsqueeze_dim == 1 and type(q) is not Lazy and q.dim() == k.dim() == cos.dim() + 1 == 4
-    if fits and suits_kernel(q, k, cos, sin) and q.dtype is k.dtype is cos.dtype is sin.dtype:
+    if fits and dense.suits_kernel(q, k, cos, sin) and q.dtype is k.dtype is cos.dtype is sin.dtype:
         batch, _, length, width = q.shape
         shapes = (batch, length, width), (1, length, width)
-        if width % 2 == 0 and cos.shape == sin.shape in shapes and (k.shape[0], *k.shape[2:]) == shapes[0]:
+        if (
+            width % 2 == 0
+            and cos.shape == sin.shape in shapes
+            and (k.shape[0], *k.shape[2:]) == shapes[0]
+        ):
             tables = cos.expand(shapes[0]), sin.expand(shapes[0])
-            turned = native.rotate([q.transpose(1, 2), k.transpose(1, 2)], width // 2, tables=tables)
+            turned = native.rotate(
+                [q.transpose(1, 2), k.transpose(1, 2)], width // 2, tables=tables
+            )
             return turned[0].transpose(1, 2), turned[1].transpose(1, 2)
     return theirs(q, k, cos, sin, unsqueeze_dim)

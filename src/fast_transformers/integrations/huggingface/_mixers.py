@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._routes.first_pass import FirstPass
 from ..._routes.route import is_patched
 from ..._routes.watch import Unwatched
 from ..._support.names import names_in
@@ -29,6 +30,7 @@ class Mixer(Unwatched):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.forward = rebound(self, self.replaced)
+        self.told: FirstPass[torch.Tensor | None] = FirstPass()
         self.names = list(inspect.signature(self.replaced).parameters)[1:]
 
     def compute(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,11 +42,12 @@ class Mixer(Unwatched):
             # The layer itself multiplies by the mask, which lets a NaN through.
             x = x.where(mask[..., None].bool(), 0)
         starts = marked_starts(x, given.pop("seq_idx", None), given.pop("cu_seq_lens_q", None))
+        if starts is None:
+            starts = packing.of_model
+            starts = starts if torch.compiler.is_compiling() else self.told.same(starts)
         if starts is not None and given.get("cache") is not None:
             raise ValueError("A cache cannot hold packed sequences. Pass use_cache=False.")
         packing.starts = starts
-        if starts is not None and not torch.compiler.is_compiling():
-            packing.layers += 1
         try:
             return self.forward(self.module, x, **given)
         finally:

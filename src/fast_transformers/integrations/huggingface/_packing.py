@@ -33,12 +33,12 @@ _PADDED = (
 )
 
 
-def is_recurrent_stack(module: nn.Module) -> bool:
-    """Whether it is an innermost model with such layers: one that builds the masks."""
-    return _is_hybrid(module) and sum(map(_is_hybrid, module.modules())) == 1
+def packing_route(model: nn.Module) -> type[Route]:
+    """The innermost hybrid builds the masks, so it is the one that can refuse."""
+    return StrictPacking if sum(map(is_hybrid, model.modules())) == 1 else Packing
 
 
-def _is_hybrid(module: nn.Module) -> bool:
+def is_hybrid(module: nn.Module) -> bool:
     if not isinstance(module, PreTrainedModel):
         return False
     return not _LAYER_TYPES.isdisjoint(getattr(module.config, "layer_types", None) or ())
@@ -56,11 +56,12 @@ class Packing(Route):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self.names, args, strict=False)) | kwargs
         if changes := _translation(self.module, given):
-            before = 0 if torch.compiler.is_compiling() else packing.layers
-            output = self.stock(**given | changes)
-            if not torch.compiler.is_compiling() and packing.layers - before < _mixers(self.module):
-                raise ValueError(_PACKED.format("any sign, since the model does not hand them on"))
-            return output
+            before, number = packing.of_model, changes["seq_idx"]
+            packing.of_model = number.diff(prepend=number[:, :1] - 1) != 0
+            try:
+                return self.stock(**given | changes)
+            finally:
+                packing.of_model = before
         output = self.stock(*args, **kwargs)
         self.check(given, output)
         return output

@@ -24,7 +24,7 @@ from ...functional.weights import repeat_heads
 class _Packing(threading.local):
     def __init__(self) -> None:
         self.starts: Tensor | None = None  # Bool (N, L): the first token of each sequence.
-        self.layers = 0  # How many have been told of packed sequences.
+        self.of_model: Tensor | None = None  # The same, for layers to which nobody hands it on.
 
 
 packing = _Packing()
@@ -147,7 +147,9 @@ def mamba_step(
     **_: object,
 ) -> Tensor:
     """One token, (N, C). `state` is moved on in place."""
-    x, steps, b, c = (t[:, None] for t in (hidden_states, _step_sizes(dt, dt_bias, dt_softplus), B, C))
+    x, steps, b, c = (
+        t[:, None] for t in (hidden_states, _step_sizes(dt, dt_bias, dt_softplus), B, C)
+    )
     y, last = route.counted(selective_scan, x, steps, A, b, c, state.clone())
     state.copy_(last)
     return _finished(y[:, 0], hidden_states, D, z).to(hidden_states.dtype)
@@ -173,13 +175,25 @@ def mamba2(
     """Linear attention with C for queries, B for keys, and a decay for each head."""
     x, heads = hidden_states.float(), hidden_states.shape[2]
     steps = _step_sizes(dt, dt_bias, dt_softplus).clamp(*dt_limit).float()
-    q, k = (t.float().expand(-1, -1, heads, -1) if t.shape[2] == 1 else repeat_heads(t.float(), heads) for t in (C, B))
+    q, k = (
+        t.float().expand(-1, -1, heads, -1) if t.shape[2] == 1 else repeat_heads(t.float(), heads)
+        for t in (C, B)
+    )
     limits, (q, k, v, decay) = _packed(q, k, x * steps[..., None], A.float() * steps)
-    state = None if initial_states is None else (initial_states.mT, q.new_zeros(len(q), *q.shape[2:]))
+    state = (
+        None if initial_states is None else (initial_states.mT, q.new_zeros(len(q), *q.shape[2:]))
+    )
     options = {"causal": True, "feature_map": None, "normalize": False, "cu_seqlens": limits}
     with without_autocast(x):
         found = route.counted(
-            linear_attention, q, k, v, log_decay=decay, state=state, return_state=return_final_states, **options
+            linear_attention,
+            q,
+            k,
+            v,
+            log_decay=decay,
+            state=state,
+            return_state=return_final_states,
+            **options,
         )
     y, state = found if return_final_states else (found, None)
     y = _finished(y.view(x.shape), x, None if D is None else D[..., None], None)

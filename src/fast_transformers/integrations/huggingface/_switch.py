@@ -24,7 +24,7 @@ from ._attend import Scores, attend
 from ._attention import wants_weights
 from ._masks import build_mask, read_pattern
 from ._mixers import Mixer, is_mixer
-from ._packing import StrictPacking, is_recurrent_stack
+from ._packing import is_hybrid, packing_route
 from ._table import INTERFACE
 
 _IMPLEMENTATION = "fast_transformers"
@@ -97,6 +97,11 @@ def use_attention(model: _Model, name: str, **options: Any) -> _Model:
     if not models:
         raise TypeError(f"model is a {type(model).__name__}, but must be a PreTrainedModel.")
     common = _common_attention(name, options)
+    if options.get("global_tokens") and any("Rotary" in type(x).__name__ for x in modules):
+        raise ValueError(
+            "global_tokens must move rotary positions, which transformers applies by itself. Load "
+            "the model with LanguageModel.from_pretrained, and call swap_attention."
+        )
     for part in models:
         # transformers itself would only log a warning, and carry on with the old attention.
         if not part._can_set_attn_implementation():
@@ -115,9 +120,9 @@ def use_attention(model: _Model, name: str, **options: Any) -> _Model:
         if hasattr(layer, "config"):
             route = routes.add(_Repeatable, layer)
             route.settings.start(before=route.setting())
-    for stack in filter(is_recurrent_stack, modules):
+    for stack in filter(is_hybrid, modules):
         switched = partial(_is_switched, stack)
-        routes.add(StrictPacking, stack, switched)
+        routes.add(packing_route(stack), stack, switched)
         for layer in filter(is_mixer, stack.modules()):
             routes.add(Mixer, layer, switched)
     # The choice of attention is kept in the config, which other models may share.

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from ..._routes.rebound import Rebound
 from ..._routes.route import Route
 from ..._support.names import names_in
@@ -47,7 +45,9 @@ def rebound(route: Route, function: Any, **more: Any) -> Rebound:
             more[name] = partial(SCANS[name], route, function_in(theirs[name]))
         elif name in _WHOLE_LAYERS:
             more[name] = _nothing
-        elif name == "apply_rotary_pos_emb" and _blocks.is_plain_rotation(function_in(theirs[name])):
+        elif name == "apply_rotary_pos_emb" and _blocks.is_plain_rotation(
+            function_in(theirs[name])
+        ):
             more[name] = partial(_blocks.rotation, route, function_in(theirs[name]))
     return Rebound(function, more)
 

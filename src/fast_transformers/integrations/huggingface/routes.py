@@ -16,7 +16,7 @@ from ...functional.dense import linear
 from ._attention import Attention
 from ._blocks import block_for
 from ._mixers import Mixer, is_mixer
-from ._packing import Packing, StrictPacking, is_recurrent_stack
+from ._packing import Packing, is_hybrid, packing_route
 from ._table import INTERFACE as INTERFACE
 
 
@@ -33,7 +33,7 @@ def route_for(module: nn.Module) -> type[Route] | None:
 
 
 def assistant_for(module: nn.Module) -> type[Route] | None:
-    return Packing if is_recurrent_stack(module) and any(map(is_mixer, module.modules())) else None
+    return Packing if is_hybrid(module) and any(map(is_mixer, module.modules())) else None
 
 
 class TransposedDense(Dense):
@@ -64,6 +64,6 @@ def use_native_delta(model: nn.Module) -> Routes:
     handle = Routes()
     for layer in layers:
         handle.add(Mixer, layer)
-    for stack in filter(is_recurrent_stack, model.modules()):
-        handle.add(StrictPacking, stack)
+    for stack in filter(is_hybrid, model.modules()):
+        handle.add(packing_route(stack), stack)
     return handle

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ..._layers.masks import Masks
 from ..._replay.cache import extend, last
-from ...attention.context import Context
+from ..._support.values import can_read
+from ...attention.context import Context, Rotate
 from ...feature_maps.base import FeatureMap
-from ...functional import delta_attention, linear_attention
+from ...functional import delta_attention, linear_attention, softmax_attention
 from ...functional.convolution import short_convolution
+from ...functional.int8 import cache_rows
 from ...functional.padding import padding_first, spanned
 from ._features import carried
 
@@ -26,9 +28,14 @@ class Continuation(Context):
     """
 
     def __init__(
-        self, state: State | None, real: Tensor | None, inputs: Tensor | None, is_step: bool
+        self,
+        state: State | None,
+        real: Tensor | None,
+        inputs: Tensor | None,
+        is_step: bool,
+        rotate_again: Rotate | None = None,
     ) -> None:
-        super().__init__(Masks(True, real, None), inputs)
+        super().__init__(Masks(True, real, None), inputs, None, rotate_again)
         self._given, self._is_step = state, is_step
         self._unread = [] if state is None else list(state)
         self._front: State = []
@@ -91,7 +98,38 @@ class Continuation(Context):
     def _for_listeners(self, weights: Tensor) -> Tensor:
         return weights.squeeze(2) if self._is_step else weights
 
-    def _softmax(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    def _positions(self, k: Tensor, real: Tensor) -> Tensor:
+        """The count of real tokens so far, (N,), is at the back of the state."""
+        (seen,) = self._take(1, -1) or (real.new_zeros(len(real), dtype=torch.int64),)
+        if seen.dtype != torch.int64:
+            raise self._misfit("more")
+        self._back.insert(0, seen + real.sum(1))
+        return seen[:, None] + super()._positions(k, real)
+
+    def _first_tokens(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        count: int,
+        real: Tensor,
+        positions: Tensor,
+        **options: Any,
+    ) -> Any:
+        """Their keys and values, (N, count, H, ·), come before that count."""
+        slots = torch.arange(count, device=k.device)
+        kept = (self._take(2, -1) or [])[::-1]
+        kept = kept or [x.new_zeros(len(x), count, *x.shape[2:]) for x in (k, v)]
+        if k.shape[1] and not (can_read(positions) and (positions >= count).all()):
+            hits = (real[..., None] & (positions[..., None] == slots))[..., None, None]
+            places, is_new = hits.byte().argmax(1), hits.any(1)
+            pairs = zip((k, v), kept, strict=True)
+            kept = [x.take_along_dim(places, 1).where(is_new, old) for x, old in pairs]
+        self._back[:0] = kept
+        earlier = slots <= positions[:, None, :, None]
+        return softmax_attention(q, kept[0], kept[1], mask=earlier, return_lse=True, **options)
+
+    def _softmax(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         """The cache is [keys (N, H, T, E), values (N, H, T, D)], and after padding a mask."""
         window, real = options.pop("window", None), self._masks.key_mask
         kept = None if window is None else window[0] + 1
@@ -110,7 +148,11 @@ class Continuation(Context):
         else:
             order = padding_first(spanned(real))[:, :, None, None]
             y = self._read(q.take_along_dim(order, 1), cache, **options)
-            y = y.take_along_dim(order.argsort(1), 1)
+            back = order.argsort(1)
+            if isinstance(y, tuple):
+                y = y[0].take_along_dim(back, 1), y[1].take_along_dim(back[..., 0], 1)
+            else:
+                y = y.take_along_dim(back, 1)
         if kept is not None:  # Copies, since views would keep the whole prompt alive.
             cache = [last(x, kept).clone() for x in cache]
         self._front += cache
@@ -121,6 +163,8 @@ class Continuation(Context):
         if (cache := self._take(2)) is None:  # Copies, so that the caller may reuse its tensors.
             new += [] if real is None else [real]
             return [x.clone(memory_format=torch.contiguous_format) for x in new]
+        if cache[0].dtype is torch.int8:
+            new = list(map(cache_rows, new))
         for old, x in zip(cache, new, strict=True):
             if old.dim() != 4 or old.shape[1] != x.shape[1] or old.shape[3] != x.shape[3]:
                 raise ValueError(
@@ -135,7 +179,7 @@ class Continuation(Context):
             new.append(_all_real(new[0]) if real is None else real)
         return [extend(old, x, kept) for old, x in zip(cache, new, strict=True)]
 
-    def _read(self, q: Tensor, cache: State, **options: Any) -> Tensor:
+    def _read(self, q: Tensor, cache: State, **options: Any) -> Any:
         """Attends from the last positions of the cache."""
         k, v = cache[0].transpose(1, 2), cache[1].transpose(1, 2)
         real = cache[2] if len(cache) == 3 else None

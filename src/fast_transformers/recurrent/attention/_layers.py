@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._layers.dense import project
 from ..._layers.mask_objects import MaskLike
-from ..._layers.projections import Projections, gate_inputs
+from ..._layers.projections import Projections
 from ...attention import AttentionLayer
 from ...functional.rotary import token_positions
 from ..steps import check_batch, check_token, memory_lengths, prefill, real_tokens, state_or_memory
@@ -35,7 +35,7 @@ class RecurrentAttentionLayer(Projections):
             q, k = self._rotate(seen, q, k)
         attention = self.inner_attention
         k, v = self._fit_heads(k, v)
-        heads, state = attention(q, k, v, state, **gate_inputs(attention, query))
+        heads, state = attention(q, k, v, state, **self._extras(query))
         if self.rotary:
             state = [*state, seen + 1]
         return project(self.out_projection, heads.flatten(1)), state
@@ -60,7 +60,7 @@ class RecurrentAttentionLayer(Projections):
             q, k = self._rotate(seen[:, None] + token_positions(q, real), q, k)
         attention = self.inner_attention
         k, v = self._fit_heads(k, v)
-        extra = gate_inputs(attention, queries)
+        extra = self._extras(queries)
         heads, state = prefill(attention, (q, k, v), (), state, real, **extra)
         if self.rotary:
             state = [*state, seen + (q.shape[1] if real is None else real.sum(1))]

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..._layers.mask_objects import MaskLike
 from ...attention import InnerAttention
+from ...attention.context import Rotate
 from ...attention_registry import AttentionRegistry, RecurrentAttentionRegistry
 from ..steps import check_batch, check_token, real_tokens, state_or_memory
 from ..twin import declared_twin, twin_of
@@ -26,6 +27,7 @@ class Stepping(InnerAttention):
         memory: State | None = None,
         *,
         inputs: Tensor | None = None,
+        rotate_again: Rotate | None = None,
     ) -> tuple[Tensor, State]:
         """One step on (N, H, ·) tensors. Types with gates need `inputs` (N, d_model).
 
@@ -34,7 +36,9 @@ class Stepping(InnerAttention):
         check_token("query", query, 3)
         tokens = query.unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1)
         inputs = None if inputs is None else inputs.unsqueeze(1)
-        y, state = self._go_on(*tokens, state_or_memory(state, memory), None, inputs, True)
+        y, state = self._go_on(
+            *tokens, state_or_memory(state, memory), None, inputs, rotate_again, True
+        )
         return y.squeeze(1), state
 
     def prefill(
@@ -46,10 +50,11 @@ class Stepping(InnerAttention):
         *,
         length_mask: MaskLike = None,
         inputs: Tensor | None = None,
+        rotate_again: Rotate | None = None,
     ) -> tuple[Tensor, State]:
         """The steps for (N, L, H, ·) tensors at once."""
         real = real_tokens(length_mask, keys)
-        return self._go_on(queries, keys, values, state, real, inputs, False)
+        return self._go_on(queries, keys, values, state, real, inputs, rotate_again, False)
 
     def _go_on(
         self,
@@ -59,11 +64,12 @@ class Stepping(InnerAttention):
         state: State | None,
         real: Tensor | None,
         inputs: Tensor | None,
+        rotate_again: Rotate | None,
         is_step: bool,
     ) -> tuple[Tensor, State]:
         if state:
             check_batch(state, q)
-        context = Continuation(state, real, self._gate_inputs(inputs, k), is_step)
+        context = Continuation(state, real, self._gate_inputs(inputs, k), is_step, rotate_again)
         return self.attend(q, k, v, context), context.next_state()
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -1,0 +1,145 @@
+"""A quantised model is close to the float one, and refuses whatever it cannot do."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from integrations.huggingface.tiny import batch, build
+from models.helpers import PROMPTS, greedy
+from models.test_pretrained import HYBRID, TOKENS, published
+from torch import nn
+from torch.testing import assert_close
+
+from fast_transformers import accelerate, quantize, swap_attention, use_backend
+from fast_transformers._layers.quantized import Quantized
+from fast_transformers._routes.padding import _route
+from fast_transformers.backends.native import _library
+from fast_transformers.models import LanguageModel
+
+
+def error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+def network():
+    return nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 64), nn.Linear(64, 2)).eval()
+
+
+@pytest.mark.parametrize("skip_padding", [False, True])
+@pytest.mark.parametrize("family", ["bert", "modernbert", "llama", "gpt2", "t5", "mamba"])
+@torch.no_grad()
+def test_transformers_models(family, skip_padding, monkeypatch, tmp_path):
+    monkeypatch.setattr(_route, "FEWEST_PADDED", 1)
+    model, inputs = build(family), batch("right")
+    real = inputs["attention_mask"].bool()
+    inputs |= {"decoder_input_ids": inputs["input_ids"]} if family == "t5" else {}
+    expected = model(**inputs).logits[real]
+    accelerate(model)
+    handle = quantize(model, skip_padding=skip_padding)
+    assert 0 < error(model(**inputs).logits[real], expected) < 0.1
+    assert "int8 product (calls" in str(handle)
+    assert ("skipping padding (calls" in str(handle)) == skip_padding or family == "mamba"
+    with pytest.raises(RuntimeError, match="nothing was written"):
+        model.save_pretrained(tmp_path)
+
+
+def test_torchs_encoder_and_a_lone_layer():
+    layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)
+    for model in nn.TransformerEncoder(layer, 2).eval(), nn.Linear(64, 64):
+        for x in torch.randn(2, 5, 64), torch.randn(8, 100, 64):
+            ours = copy.deepcopy(model)
+            quantize(ours)
+            with torch.no_grad():
+                assert 0 < error(ours(x), model(x)) < 0.02
+            assert error(ours(x), model(x)) < 0.02
+
+
+def test_the_floats_are_freed_ties_stay_and_the_handle_tells():
+    model = nn.ModuleList([nn.Embedding(80, 64), nn.Linear(64, 80), network(), nn.GRU(4, 4)])
+    model[1].weight = model[0].weight
+    old = weakref.ref(model[0].weight)
+    handle = quantize(model)
+    gc.collect()
+    assert old() is None and model[0].packed is model[1].packed
+    assert handle.bytes_saved == 4 * 64 * (80 + 192) - 68 * (80 + 96) - 132 * 64
+    for line in "3 × Linear", "1 × Embedding", "1 × Linear: it is too small", "GRU: it is not":
+        assert line in str(handle)
+    with pytest.raises(RuntimeError, match="cannot be undone"):
+        handle.remove()
+    with pytest.raises(IndexError):
+        model[0](torch.tensor([80]))
+
+
+CHANGES = {
+    "backward": lambda m: m(torch.randn(3, 64)).sum().backward(),
+    "in place": lambda m: m[0].weight.mul_(2),
+    "data": lambda m: m[0].weight.data.zero_(),
+    "new data": lambda m: setattr(m[0].weight, "data", torch.zeros(96, 64)),
+    "item": lambda m: m[0].weight.data.__setitem__(0, 1),
+    "view": lambda m: m[0].weight[0].detach().zero_(),
+    "init": lambda m: nn.init.normal_(m[0].weight),
+    "assign": lambda m: setattr(m[0], "weight", nn.Parameter(torch.zeros(96, 64))),
+    "load": lambda m: m.load_state_dict(network().state_dict(), strict=False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_cannot_be_done_says_so(change):
+    quantize(model := network())
+    with pytest.raises(RuntimeError, match="quantised layer cannot"):
+        CHANGES[change](model)
+
+
+@torch.no_grad()
+def test_copies_hooks_dtypes_and_state_dicts():
+    model, other, x = network(), network(), torch.randn(3, 64)
+    quantize(model), quantize(other)
+    expected = model(x)
+    other.load_state_dict(model.state_dict())
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for twin in other, copy.deepcopy(model), pickle.loads(pickle.dumps(model)), compiled:
+        assert_close(twin(x), expected)
+    with use_backend("portable"):
+        assert_close(model(x), expected)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        network().load_state_dict(model.state_dict(), strict=False)
+    assert error(other.bfloat16()(x.bfloat16()), expected) < 0.05
+    assert error(nn.functional.linear(x, model[0].weight, model[0].bias), model[0](x)) < 0.02
+    model[2].register_forward_hook(lambda *call: 0 * call[2])
+    assert_close(model(x), model[3].bias.expand(3, 2))
+
+
+@pytest.mark.parametrize(("family", "fields"), [("llama", {}), ("qwen3_5_text", HYBRID)])
+def test_a_language_model(tmp_path, family, fields, monkeypatch):
+    published(tmp_path, family, tie_word_embeddings=True, **fields)
+    floats, model = (LanguageModel.from_pretrained(tmp_path, quantize=x) for x in (False, True))
+    assert 0 < error(model(TOKENS), floats(TOKENS)) < 0.1
+    assert model.generate(PROMPTS, 5) == [greedy(model, x, 5) for x in PROMPTS]
+    assert_close(model.loss(TOKENS), floats.loss(TOKENS), atol=0.1, rtol=0)
+    floats.save_pretrained(tmp_path / "floats")
+    model.save_pretrained(tmp_path / "int8")
+    quantize(floats)
+    loaded = [
+        LanguageModel.from_pretrained(tmp_path / x, quantize=x == "floats")
+        for x in ("floats", "int8")
+    ]
+    for other in floats, *loaded:
+        assert isinstance(other.head, Quantized) and other.head.packed is other.embedding.packed
+        assert torch.equal(other(TOKENS), model(TOKENS))
+    with pytest.raises(ValueError, match="Quantized"):
+        model.save_pretrained(tmp_path / "theirs", format="transformers")
+
+    ran, run = [], _library.Build.run
+    steps = model.stream(PROMPTS, 9, temperature=1, top_p=0.9, cache_dtype=torch.int8)
+    for _ in range(5):
+        next(steps)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            _library.Build, "run", lambda *x, **fields: ran.append(x[1]) or run(*x, **fields)
+        )
+        list(steps)
+    assert ran == ["replay"] * 4
+    assert len(swap_attention(model, "gla").generate(PROMPTS, 2)) == 3
