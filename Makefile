@@ -5,7 +5,8 @@ WORKERS ?= 2
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-EDITABLE := $(INSTALL) --no-build-isolation --editable . --config-settings build-dir=build/kernels
+EDITABLE := $(INSTALL) --no-build-isolation --editable . --config-settings build-dir=build/kernels \
+	--config-settings cmake.define.FT_PRECOMPILE=ON
 # A stamp file for each finished step. They live in .venv, and so vanish with it.
 DONE := .venv/done
 CPP := $(shell find csrc scripts -name '*.cpp' -o -name '*.h')

@@ -24,11 +24,13 @@ import transformers
 from transformers.models.auto import modeling_auto as auto
 
 from fast_transformers import accelerate, use_backend
+from fast_transformers._routes.padding import _route
 from fast_transformers.integrations.huggingface import use_attention
-from fast_transformers.integrations.huggingface._packing import is_recurrent_stack, is_separable
+from fast_transformers.integrations.huggingface._packing import is_hybrid, is_separable
 
 SECONDS = 10  # Of processor time, for one family.
 PARAMETERS = 20e6
+SKIPPING = set()  # The classes in which padding was really skipped.
 TOLERANCE = 2e-4  # Of the largest output.
 LENGTH = 12
 HEADS = [
@@ -218,7 +220,7 @@ def describe(error):
 
 
 def outcomes(model, inputs):
-    found, separable = {}, any(map(is_separable, filter(is_recurrent_stack, model.modules())))
+    found, separable = {}, any(map(is_separable, filter(is_hybrid, model.modules())))
     for name, case in cases(inputs):
         # Untouched, delta layers run on from one packed sequence into the next.
         reference = apart(inputs) if name == "packed" and separable else case
@@ -229,16 +231,19 @@ def outcomes(model, inputs):
 
 
 def faults_of_accelerate(model, expected):
-    # A chosen back end takes calls of any size.
-    with accelerate(model), use_backend("native"):
-        for name, (case, want) in expected.items():
-            try:
-                got = case(model)
+    _route.FEWEST_PADDED = 1
+    for name, (case, want) in expected.items():
+        for skip_padding in (False, True) if name.endswith(("left", "right")) else (False,):
+            label = f"{name} with skip_padding" if skip_padding else name
+            try:  # A chosen back end takes calls of any size.
+                with accelerate(model, skip_padding) as handle, use_backend("native"):
+                    got = case(model)
             except Exception as error:
-                yield f"{name} {describe(error)}"
+                yield f"{label} {describe(error)}"
                 continue
             if (error := distance(got, want)) > TOLERANCE:
-                yield f"{name} {error:.1g}"
+                yield f"{label} {error:.1g}"
+            SKIPPING.update([type(model)] if "skipping padding (calls" in str(handle) else [])
 
 
 def is_chaotic(model, case, want):
@@ -343,6 +348,7 @@ def main():
         counts[verdict] += 1
         print(f"{family}: {verdict} ({detail})", flush=True)
     print(f"transformers {transformers.__version__}, {counts.total()} families: {dict(counts)}")
+    print(f"Padding was skipped in {len(SKIPPING)}.")
     sys.exit("DIFFERS" in counts)
 
 

@@ -97,6 +97,7 @@ def test_the_table_lists_every_registered_type():
 def test_the_table_is_right_about_masks_and_causality(name):
     length = 24
     options = {"local_context": 4, "clusters": 3, "topk": 4, "chunk_size": 4}
+    options |= {"block_size": 2, "n_blocks": 4}
     builder = TransformerEncoderBuilder.from_kwargs(
         attention_type=name, n_layers=1, model_dimensions=8, feed_forward_dimensions=8, **options
     )

@@ -124,7 +124,8 @@ OPTIONS = {
     "full": EXACT,
     "linear": FEATURES,
     "causal-linear": FEATURES,
-    "local": ["local_context", *EXACT],
+    "local": ["local_context", "global_tokens", *EXACT],
+    "block-sparse": ["block_size", "n_blocks", *EXACT],
     "exact-topk": ["topk", *SOFTMAX],
     "clustered": [*CLUSTERS, *SOFTMAX],
     "improved-clustered": [*CLUSTERS, "topk", *SOFTMAX],
@@ -138,6 +139,7 @@ OPTIONS = {
     "delta": ["model_dimensions", "n_heads", "n_kv_heads"],
 }
 RECURRENT = ["full", "linear", "causal-linear", "local", "retention", "gated-linear", "delta"]
+RECURRENT += ["block-sparse"]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +167,8 @@ INNER_KEYS = {
     "linear": ["feature_map.omega"],
     "causal-linear": ["feature_map.omega"],
     "conditional-full:linear": ["other_attention.feature_map.omega"],
-    "aft-full": ["u", "v"],
+    "aft-full": ["u", "v", "paper_formula"],
+    "aft-simple": ["paper_formula"],
     "gated-linear": ["gate_down.weight", *affine("gate_up")],
     "delta": affine("beta_projection", "decay_projection"),
 }

@@ -29,7 +29,7 @@ def test_a_meta_model_gives_shapes(name):
     with torch.device("meta"):
         model, x = build(name), torch.empty(2, 5, WIDTH)
         y = model(x, length_mask=LengthMask([5, 3], 5))
-    assert all(tensor.is_meta for tensor in model.state_dict().values())
+    assert all(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
     assert (y.shape, y.is_meta) == (x.shape, True)
 
 

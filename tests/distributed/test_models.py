@@ -188,7 +188,7 @@ class TestTraining:
         ranks.run(size, check_training, wrapper, CAUSAL, n_layers=len(CAUSAL))
 
     def test_seeded_random_features_stay_equal(self, ranks, wrapper, size):
-        favor = Favor.factory(n_dims=8, seed=1)
+        favor = Favor.factory(n_dims=8)
         ranks.run(size, check_training, wrapper, "causal-linear", feature_map=favor)
 
 

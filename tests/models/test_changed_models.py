@@ -11,7 +11,7 @@ from models.helpers import VOCABULARY, encoder, greedy, small_model
 from torch import nn
 
 from fast_transformers.attention import FullAttention, InnerAttention, LinearAttention
-from fast_transformers.models import LanguageModel, _decoding
+from fast_transformers.models import LanguageModel, _readers
 from fast_transformers.transformers import TransformerEncoderLayer
 
 WIDTH = 16
@@ -109,7 +109,7 @@ def test_each_change_counts_and_only_some_cost_the_step(name):
     model.generate(PROMPTS, 2)
     CHANGES[name](model)
     assert_generates_as_forward(model)
-    assert (model._decoding().twin is not None) == (name in KEEP_THE_STEP)
+    assert (model._readers().twin is not None) == (name in KEEP_THE_STEP)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -148,10 +148,10 @@ def test_an_attention_that_sees_the_future_is_refused_whenever_it_comes(leaky):
 
 @pytest.mark.parametrize("steps", [True, False])
 def test_no_other_thread_could_see_a_flag_change(steps, monkeypatch):
-    model, seen, draw = small_model("full").train(), [], _decoding.project
+    model, seen, draw = small_model("full").train(), [], _readers.project
     look = lambda *_: seen.append(all(x.training for x in model.modules()))  # noqa: E731
     if steps:
-        monkeypatch.setattr(_decoding, "project", lambda *x: look() or draw(*x))
+        monkeypatch.setattr(_readers, "project", lambda *x: look() or draw(*x))
     else:
         model.head.register_forward_hook(look)
     assert pickle.dumps(model.generate(PROMPTS, 3)) == pickle.dumps(model.generate(PROMPTS, 3))

@@ -7,7 +7,7 @@ import torch
 from models.helpers import PROMPTS, VOCABULARY, encoder, greedy, small_model
 from torch import nn
 
-from fast_transformers.models import _decoding
+from fast_transformers.models import _decoding, _readers
 from fast_transformers.models._sampling import Sampler
 
 
@@ -64,17 +64,24 @@ def test_a_generator_decides_the_draws_and_is_their_only_source(model):
         (0, 3, 0.9, [0, 1, 0, 0, 0]),
     ],
 )
-def test_the_distribution_of_the_draws(temperature, top_k, top_p, weights):
+def test_the_distribution_of_the_draws(temperature, top_k, top_p, weights, backend):
     logits = torch.tensor([0.1, 0.4, 0, 0.2, 0.3]).log().expand(20_000, 5) + 50
-    shares = Sampler(temperature, top_k, top_p, seeded(0))(logits).bincount(minlength=5) / 20_000
+    shares = (
+        drawn_by(Sampler(temperature, top_k, top_p, seeded(0)), logits).bincount(minlength=5)
+        / 20_000
+    )
     expected = torch.tensor(weights) / sum(weights)
     assert torch.equal(shares == 0, expected == 0)
     torch.testing.assert_close(shares, expected, atol=0.015, rtol=0)
 
 
+def drawn_by(sampler, logits):
+    return sampler(logits, sampler.shares(len(logits), logits.device))
+
+
 def test_each_row_has_its_own_nucleus():
     logits = torch.tensor([[0.97, 0.01, 0.01, 0.01], [0.25] * 4]).log().repeat(200, 1)
-    drawn = Sampler(1, None, 0.6, seeded(0))(logits).view(200, 2)
+    drawn = drawn_by(Sampler(1, None, 0.6, seeded(0)), logits).view(200, 2)
     assert [len(column.unique()) for column in drawn.T] == [1, 3]
 
 
@@ -106,12 +113,11 @@ def test_the_twin_is_kept_unseen_and_follows_the_model(model, monkeypatch):
 
 
 def test_the_head_sees_only_the_last_token_and_no_step_is_wasted(model, monkeypatch):
-    shapes, draw = [], _decoding.Sampler.__call__
-    monkeypatch.setattr(
-        _decoding.Sampler, "__call__", lambda self, x: shapes.append(x.shape) or draw(self, x)
-    )
+    shapes, project = [], _readers.project
+    monkeypatch.setattr(_readers, "project", lambda *x: shapes.append(x[1].shape) or project(*x))
+    monkeypatch.setattr(_readers, "replayed", lambda *_: None)
     model.generate(PROMPTS, 3)
-    assert shapes == [(3, VOCABULARY)] * 3
+    assert shapes == [(3, 16)] * 3
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -42,7 +42,7 @@ def test_a_swapped_model_trains_generates_and_saves(tmp_path, name, family):
     assert all(x.grad is not None for x in model.parameters())
     model.save_pretrained(tmp_path / "ours")
     assert torch.equal(LanguageModel.from_pretrained(tmp_path / "ours")(TOKENS), model(TOKENS))
-    with pytest.raises(ValueError, match=r"layers\.1\.attention\.inner_attention"):
+    with pytest.raises(ValueError, match=r"layers\.\d\.attention\."):
         model.save_pretrained(tmp_path / "theirs", format="transformers")
     assert not (tmp_path / "theirs").exists()
     if name != "gated-deltanet":

@@ -130,8 +130,8 @@ def test_older_spellings_stop_tokens_and_a_head_of_its_own(tmp_path):
     [
         ({"model_type": "gemma2"}, "model_type in config.json is 'gemma2'"),
         ({"hidden_act": "gelu"}, "hidden_act in config.json is 'gelu'"),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_scaling.* is 'linear'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "rope_type.* is 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling.* is 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": -2.0}}, "factor"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "llama3"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
@@ -155,7 +155,7 @@ def test_a_config_is_refused_by_name_before_any_weight_is_read(tmp_path, fields,
         ("lm_head.weight", None, "lm_head.weight is missing"),
         ("model.norm.bias", torch.ones(32), "has norm.bias, for which config.json has no place"),
         ("model.norm.weight", torch.ones(1), r"is \(1,\), but config.json calls for \(32,\)"),
-        ("model.norm.weight", torch.ones(32, dtype=torch.int8), "quantization"),
+        ("model.norm.weight", torch.ones(32, dtype=torch.int8), "quantize=True"),
     ],
 )
 def test_weights_that_do_not_fit(tmp_path, name, value, message):
@@ -193,6 +193,6 @@ def test_smollm2_matches_transformers(use_own_products):
     ours = LanguageModel.from_pretrained(name)
     assert ours.head.weight is ours.embedding.weight and ours.stop_tokens == (2,)
     assert_same_tokens(ours, theirs, prompts, 64)
-    # In float32, transformers' own rounding takes up to 9e-5 of the 1e-4, and oneDNN's more.
+    # In float32, transformers' own rounding takes up to 9e-5 of the 1e-4.
     use_own_products()
     assert_same_logits(ours, theirs.double(), prompts)

@@ -112,6 +112,7 @@ class Operator:
             call.validate()
         return list(getattr(backends.choose(request, self.name, call), self.name)(call))
 
+    @torch.no_grad()  # An operator differentiates once, whatever mode it is called in.
     def _run_backward(self, *arguments: Any) -> list[Tensor]:
         *fields, results, gradients, needed, request = arguments
         call = self.call_type(*fields)

@@ -110,7 +110,7 @@ class Mixer(GatedScan):
             return x.unsqueeze(2).expand(-1, -1, self.n_value_heads, -1)
         if self.n_value_heads > self.n_kv_heads:
             x = x.unflatten(2, (self.n_kv_heads, -1))
-            x = x.repeat_interleave(self.n_value_heads // self.n_kv_heads, 2).flatten(2)
+            x = x.repeat_interleave(self.n_value_heads // self.n_kv_heads, dim=2).flatten(2)
         return torch.unflatten(x, 2, (-1, self.query_dimensions))
 
     def _per_value_head(self, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from .. import backends
 from ._terminal import BadArgument
 
 CAUSAL_TYPES = "full", "local", "causal-linear", "retention", "gated-linear", "delta"
-DEMO_TYPES = *CAUSAL_TYPES, "gated-deltanet", "kda", "gla", "mamba2"
+DEMO_TYPES = *CAUSAL_TYPES, "block-sparse", "gated-deltanet", "kda", "gla", "mamba2"
 BIDIRECTIONAL_TYPES = "full", "local", "linear", "clustered", "improved-clustered", "reformer"
 DEMO_STEPS = 2200
 LONGEST_CONTEXT = 8192

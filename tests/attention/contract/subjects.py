@@ -27,6 +27,8 @@ OPTIONS = {
     "iterations": 3,
     "chunk_size": 3,
     "rounds": 2,
+    "block_size": 2,
+    "n_blocks": 4,
     "length_limit": 4,
     "max_sequence_length": 80,
     "aft_parameterization": 2,

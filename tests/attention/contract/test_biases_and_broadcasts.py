@@ -11,7 +11,7 @@ from fast_transformers.masking import FullMask, LengthMask, TriangularCausalMask
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not strictly causal")
 every_subject = over(SUBJECTS)
-ADD_ANY_BIAS = {"full", "local", "exact-topk", "reformer", "aft-full"}
+ADD_ANY_BIAS = {"full", "local", "block-sparse", "exact-topk", "reformer", "aft-full"}
 ADD_NO_BIAS = {"retention", "gated-linear", "delta", *PAPER_TYPES}
 SOFTMAX = [s for s in SUBJECTS if hasattr(s.build(), "softmax_temp")]
 REAL = torch.arange(LENGTH) < torch.tensor([[LENGTH], [7]])

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import torch
 
 from fast_transformers import use_backend
+from fast_transformers._support import memory as pool
 from fast_transformers.backends.native import _library
 
 BUILDS = _library.supported_builds()
@@ -65,6 +66,7 @@ def guarded():
             assert (guards == GUARD).all(), f"{kernel} wrote outside an output"
 
     with (
+        patch.object(pool, "SMALLEST", 1 << 62),
         patch.object(torch, "empty", fenced(torch.empty, UNWRITTEN)),
         patch.object(torch.Tensor, "new_empty", fenced(torch.Tensor.new_empty, UNWRITTEN)),
         patch.object(torch.Tensor, "new_zeros", fenced(torch.Tensor.new_zeros, 0)),

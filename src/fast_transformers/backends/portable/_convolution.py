@@ -59,7 +59,6 @@ def _moved(x: Tensor, places: Tensor) -> Tensor:
     return x.scatter(1, places.expand_as(x), x)
 
 
-@torch.no_grad()  # An operator differentiates once, whatever mode it is called in.
 def convolution_backward(
     call: Convolution,
     results: Sequence[Tensor],

@@ -231,7 +231,6 @@ def scan(call: Scan) -> tuple[Tensor, ...]:
         return _scan(call)
 
 
-@torch.no_grad()  # An operator differentiates once, whatever mode it is called in.
 def scan_backward(
     call: Scan,
     results: Sequence[Tensor],

@@ -119,7 +119,6 @@ def _backward(
     return flagged(totals, needed)
 
 
-@torch.no_grad()  # An operator differentiates once, whatever mode it is called in.
 def softmax_backward(
     call: Softmax,
     results: Sequence[Tensor],
