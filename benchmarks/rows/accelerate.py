@@ -161,7 +161,10 @@ _WORKS = {
         training, *_LLAMA, dtype=torch.bfloat16, length=512
     ),
     "2 layers of Mamba, prompt of 1,024": partial(prompt, *_MAMBA, length=1024),
-    "2 layers of Mamba, training": partial(training, *_MAMBA, dtype=torch.float32, length=1024),
+    # On 1,024 tokens the untouched model takes minutes.
+    "2 layers of Mamba, training on 256": partial(
+        training, *_MAMBA, dtype=torch.float32, length=256
+    ),
     "2 layers of Mamba-2, prompt of 1,024": partial(prompt, *_MAMBA2, length=1024),
     "2 layers of Mamba-2, training": partial(training, *_MAMBA2, dtype=torch.float32, length=1024),
     "4 layers of Qwen3.5, prompt of 2,048": partial(

@@ -187,7 +187,7 @@ class TestTraining:
     def test_matches_one_process(self, ranks, wrapper, size):
         ranks.run(size, check_training, wrapper, CAUSAL, n_layers=len(CAUSAL))
 
-    def test_seeded_random_features_stay_equal(self, ranks, wrapper, size):
+    def test_random_features_stay_equal(self, ranks, wrapper, size):
         favor = Favor.factory(n_dims=8)
         ranks.run(size, check_training, wrapper, "causal-linear", feature_map=favor)
 

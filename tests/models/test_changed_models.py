@@ -109,7 +109,7 @@ def test_each_change_counts_and_only_some_cost_the_step(name):
     model.generate(PROMPTS, 2)
     CHANGES[name](model)
     assert_generates_as_forward(model)
-    assert (model._readers().twin is not None) == (name in KEEP_THE_STEP)
+    assert (model._decoding().twin is not None) == (name in KEEP_THE_STEP)
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._support.torch_internals.tracing import is_profiling
 from ._replayer import Replayer, may_replay
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _CONSTANTS = frozenset([type(None), bool, int, float, str])
+_TENSORS = frozenset([Tensor, nn.Parameter])
 _LARGEST = 1 << 17  # Entries of the first argument. Beyond, the checks are a small part.
 
 
@@ -20,7 +21,7 @@ def replayable(function: _Function) -> _Function:
 
     def call(args: Any, options: dict[str, Any], tensors: list[Tensor]) -> Any:
         rest = iter(tensors)
-        given = [next(rest) if type(x) is Tensor else x for x in (*args, *options.values())]
+        given = [next(rest) if type(x) in _TENSORS else x for x in (*args, *options.values())]
         return function(*given[: len(args)], **dict(zip(options, given[len(args) :], strict=True)))
 
     @wraps(function)
@@ -31,7 +32,7 @@ def replayable(function: _Function) -> _Function:
         inputs, key = list[Tensor](), list[Any](options)
         for x in *args, *options.values():
             kind = type(x)
-            if kind is Tensor and x.is_cpu and not x.is_nested:
+            if kind in _TENSORS and x.is_cpu and not x.is_nested:
                 # Each needs an identity of its own, even if one tensor stands for several.
                 inputs.append(x.detach() if id(x) in map(id, inputs) else x)
                 key.append(x.shape)

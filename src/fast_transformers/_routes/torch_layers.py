@@ -52,7 +52,7 @@ class Dense(Unwatched):
     def compute(self, input: Tensor) -> Any:
         if self.declines(obstacle(input) or (None if shipped_methods(nn.Linear) else _PATCHED)):
             return self.stock(input)
-        return self.counted(linear, start(input), self.module.weight, self.module.bias)
+        return self.counted(dense.short_linear, start(input), self.module.weight, self.module.bias)
 
 
 class Int8Dense(Unwatched):

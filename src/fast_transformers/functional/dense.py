@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from .. import _operators, backends
+from .._replay.functions import replayable
 from .._support.torch_internals.modes import is_watched
 from .._support.torch_internals.tensors import is_strided, ordinary, recorded
 from .._support.torch_internals.tracing import is_exporting, is_tracing, needs_plain_torch
@@ -161,6 +162,17 @@ def _suits_norm(x: Tensor, shape: Sequence[int], *weights: Tensor | None) -> boo
         )
     )
 
+
+@replayable
+def gated_network(x: Tensor, activation: str, *layers: Any) -> Tensor:
+    """down(activation(gate(x)) · up(x)). `layers` are the weight and the bias of those three."""
+    gate, value = linear(x, layers[0], layers[1], activation), linear(x, *layers[2:4])
+    in_place = _is_large(gate) and not recorded(gate, value)
+    return linear(gate.mul_(value) if in_place else gate * value, *layers[4:])
+
+
+# For the layers of other people's models, whose steps are not replayed as a whole.
+short_linear, short_rms_norm = replayable(linear), replayable(rms_norm)
 
 #: For each function of torch, ours with the same arguments.
 REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {

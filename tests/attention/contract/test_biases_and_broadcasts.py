@@ -11,7 +11,7 @@ from fast_transformers.masking import FullMask, LengthMask, TriangularCausalMask
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not strictly causal")
 every_subject = over(SUBJECTS)
-ADD_ANY_BIAS = {"full", "local", "block-sparse", "exact-topk", "reformer", "aft-full"}
+ADD_ANY_BIAS = {"full", "local", "exact-topk", "reformer", "aft-full"}
 ADD_NO_BIAS = {"retention", "gated-linear", "delta", *PAPER_TYPES}
 SOFTMAX = [s for s in SUBJECTS if hasattr(s.build(), "softmax_temp")]
 REAL = torch.arange(LENGTH) < torch.tensor([[LENGTH], [7]])
@@ -38,7 +38,9 @@ def test_a_bias_is_applied_or_refused(subject, backend):
         y = subject.run(attention, tensors, REAL, attn_mask=mask)
         assert_close(y, with_key_bias(subject, attention, tensors, bias))
     else:
-        with pytest.raises(ValueError, match=r"attn_mask holds a bias.*Attention cannot"):
+        is_sparse = subject.name == "block-sparse"
+        reason = "differs between queries" if is_sparse else "holds a bias.*Attention cannot"
+        with pytest.raises(ValueError, match=f"attn_mask {reason}"):
             subject.run(attention, tensors, attn_mask=attn_mask(subject).additive_matrix + bias[0])
     if subject.name in ADD_NO_BIAS:
         with pytest.raises(ValueError, match=type(attention).__name__):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..._support.torch_internals.tracing import constant_when_compiling
+from ..calls import KMeans
 from . import _library, _scan, _softmax
 from ._arguments import packed_calls
 from ._convolution import convolution, convolution_backward
@@ -73,6 +74,7 @@ def refusal(call: Any) -> str | None:
     if reason := unavailable():
         _warn_once(reason)
         return reason
-    if max(*first.shape, *getattr(call, "k", first).shape) > LONGEST:
+    lengths = first.shape[1:] if type(call) is KMeans else getattr(call, "k", first).shape[1:2]
+    if any(length > LONGEST for length in (*first.shape[1:2], *lengths)):
         return f"it takes at most {LONGEST:,} positions"
     return None

@@ -41,7 +41,7 @@ def _kernel_name(activation: Any) -> str | None:
 def _project(linear: Any, x: Tensor, activation: str = "none") -> Tensor:
     if type(linear) is QuantizedLinear:
         return linear.project(x, activation)
-    return dense.linear(x, linear.weight, linear.bias, activation)
+    return dense.short_linear(x, linear.weight, linear.bias, activation)
 
 
 def _gated(gate: Tensor, value: Tensor) -> Tensor:
@@ -92,6 +92,11 @@ class GatedNetwork(Block):
     activation = "act_fn"
 
     def fused(self, module: Any, activation: str, x: Tensor) -> Tensor:
+        parts = [module._modules[name] for name, _ in self.parts]
+        if all(type(part) is nn.Linear for part in parts):
+            return dense.gated_network(
+                x, activation, *(y for z in parts for y in (z.weight, z.bias))
+            )
         hidden = _gated(_project(module.gate_proj, x, activation), _project(module.up_proj, x))
         return _project(module.down_proj, hidden)
 
@@ -117,7 +122,7 @@ class RootMeanSquare(Block):
         weight = module.weight
         if weight.dtype is not x.dtype or weight.shape != x.shape[-1:]:
             return self.stock(x)  # type: ignore[no-any-return]
-        return dense.rms_norm(x, weight.shape, weight, module.variance_epsilon)
+        return dense.short_rms_norm(x, (len(weight),), weight, module.variance_epsilon)
 
 
 #: A forward, the names that it must use if it still is what we take it for, and our route.
