@@ -1,35 +1,56 @@
-// Sums of four products of bytes in each lane, in every way that a processor may have.
-// A weight is stored plus 128. The other factor is signed, and within +-127.
+// Sums of products of bytes in each lane, in every way that a processor may have.
+// A weight is stored plus 128. The other factor is signed, and each pair of neighbours in it has
+// |a| + |b| <= 127. `add` takes kLines vectors of weights, and four factors for each.
 #pragma once
 
 #include "core/simd.h"
 
 constexpr int32_t kWeightOffset = 128;
 
-FT_INLINE Bits signed_weights(Bits stored) { return stored ^ 0x80808080; }
+FT_INLINE Bits in_every_lane(const int8_t* four) { return Bits{} + load<uint32_t>(four); }
 
-// For any processor. Two products are added in 16 bits, which +-128 * 127 * 2 fits.
+// For any processor. Thanks to the bound, two stored products fit 16 bits, and so do four true
+// ones.
 struct PlainDots {
   static constexpr bool kKeepsOffset = false;
-  static constexpr int kRows = 4;  // Of a tile. This way needs more registers for itself.
+  static constexpr int kLines = 2, kRows = 4;  // Of a tile. This way needs spare registers.
+  typedef uint16_t Halves __attribute__((vector_size(sizeof(Vec))));  // They wrap around.
 
-  static FT_INLINE Bits add(Bits sum, Bits stored, Bits x) {
-    const Bits w = signed_weights(stored);
-#if defined(__AVX512F__)  // The instruction wants one unsigned factor, so x takes over the sign.
-    const __m512i flipped =
-        _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w), __m512i{}, (__m512i)x);
-    const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)w), flipped);
-    return sum + (Bits)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+  static FT_INLINE Halves pairs(Bits stored, Bits x) {
+#if defined(__AVX512F__)
+    return (Halves)_mm512_maddubs_epi16((__m512i)stored, (__m512i)x);
 #elif defined(__AVX2__)
-    const __m256i pairs =
-        _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), _mm256_sign_epi8((__m256i)x, (__m256i)w));
-    return sum + (Bits)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    return (Halves)_mm256_maddubs_epi16((__m256i)stored, (__m256i)x);
 #else
     typedef int16_t Shorts __attribute__((vector_size(sizeof(Vec))));
-    const auto odd = [](Bits bytes) { return (Shorts)bytes >> 8; };
-    const Bits pairs = (Bits)(odd(w) * odd(x) + odd(w << 8) * odd(x << 8));
-    return sum + (Bits)(((Ints)pairs >> 16) + ((Ints)(pairs << 16) >> 16));
+    const auto odd = [](Bits bytes) { return (Halves)((Shorts)bytes >> 8); };
+    return ((Halves)stored >> 8) * odd(x) + ((Halves)stored & 255) * odd(x << 8);
 #endif
+  }
+
+  static FT_INLINE Bits joined(Halves halves) {
+#if defined(__AVX512F__)
+    return (Bits)_mm512_madd_epi16((__m512i)halves, _mm512_set1_epi16(1));
+#elif defined(__AVX2__)
+    return (Bits)_mm256_madd_epi16((__m256i)halves, _mm256_set1_epi16(1));
+#else
+    return (Bits)(((Ints)halves >> 16) + ((Ints)((Bits)halves << 16) >> 16));
+#endif
+  }
+
+  // Writes behind a row, for each eight of its factors, minus what the offset adds to their
+  // products.
+  static void append_excess(int8_t* x, Index depth) {
+    typedef uint64_t Eights __attribute__((vector_size(sizeof(Vec))));
+    for (Index i = 0; i < depth; i += sizeof(Vec)) {
+      const Halves excess = pairs(Bits{} + 0x80808080, load<Bits>(x + i));
+      store(x + depth + i, -(excess + (Halves)((Eights)excess >> 32)));
+    }
+  }
+
+  static FT_INLINE Bits add(Bits sum, const Bits* stored, const int8_t* x, Index depth) {
+    const Halves first = pairs(stored[0], in_every_lane(x)) + (Halves)in_every_lane(x + depth);
+    return sum + joined(first + pairs(stored[1], in_every_lane(x + 4)));
   }
 };
 
@@ -38,13 +59,13 @@ struct PlainDots {
 #define FT_BYTE_DOTS
 struct FusedDots {
   static constexpr bool kKeepsOffset = true;  // Sums wrap around, so it can be taken off exactly.
-  static constexpr int kRows = 6;
+  static constexpr int kLines = 1, kRows = 6;
 
-  static FT_INLINE Bits add(Bits sum, Bits stored, Bits x) {
+  static FT_INLINE Bits add(Bits sum, const Bits* stored, const int8_t* x, Index) {
 #if defined(__AVX512F__)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(stored), "v"(x));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(*stored), "v"(in_every_lane(x)));
 #else
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(stored), "x"(x));
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(*stored), "x"(in_every_lane(x)));
 #endif
     return sum;
   }
@@ -53,12 +74,12 @@ struct FusedDots {
 #define FT_BYTE_DOTS
 struct FusedDots {
   static constexpr bool kKeepsOffset = false;
-  static constexpr int kRows = 5;
+  static constexpr int kLines = 1, kRows = 5;
 
-  static FT_INLINE Bits add(Bits sum, Bits stored, Bits x) {
+  static FT_INLINE Bits add(Bits sum, const Bits* stored, const int8_t* x, Index) {
     asm(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b"
         : "+w"(sum)
-        : "w"(signed_weights(stored)), "w"(x));
+        : "w"(*stored ^ 0x80808080), "w"(in_every_lane(x)));
     return sum;
   }
 };

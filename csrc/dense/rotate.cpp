@@ -78,8 +78,7 @@ class Rotation {
   }
 
  public:
-  explicit Rotation(const Arguments& call)
-      : call_(call), work_(6, call.q.size[3]) {}
+  explicit Rotation(const Arguments& call) : call_(call), work_(6, call.q.size[3]) {}
 
   void operator()(Index task) {
     const Index length = call_.q.size[1], tokens = call_.q.size[0] * length;

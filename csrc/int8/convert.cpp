@@ -21,7 +21,7 @@ void unpack(Packed weight, Index output, float* row) {
   const char* first = weight.line(output, 0);
   for (Index e = 0; e < depth; ++e)
     row[e] = uint8_t(first[e / 4 * kBlockLine + e % 4]) - kWeightOffset;
-  hadamard(row, depth, [=](Index e) { return load(row + e); });
+  spread(row, depth, [=](Index e) { return load(row + e); });
   const float factor = scale / mixed_together(depth);
   for (Index e = 0; e < depth; e += kLanes)
     store(row + e, load(row + e) * (load(signs(e)) * factor));

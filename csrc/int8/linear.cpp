@@ -39,23 +39,26 @@ FT_INLINE Vec scaled(Bits sums, Rounded row, const char* scales) {
   return __builtin_convertvector((Ints)sums, Vec) * row.scale * load(scales);
 }
 
-template <class Way, int Tall, int Wide>
-__attribute__((noinline)) void tile(Matrix target, Factors x, Packed weight, Index output,
-                                    uintptr_t ahead) {
+template <class Way, int Tall, int Wide, bool Fetches = false>
+__attribute__((noinline)) void tile(Matrix target, Factors x, Packed weight, Index output) {
+  const uintptr_t ahead = kPanel / kBlockOutputs * weight.block_bytes();
   const char* columns[Wide];
   FT_UNROLL for (int v = 0; v < Wide; ++v) columns[v] = weight.line(output + v * kLanes, 0);
   const Index lines = weight.depth() / 4;
   Bits sums[Tall][Wide] = {};
-  for (Index line = 0; line < lines; ++line) {
-    Bits stored[Wide];
+  for (Index line = 0; line < lines; line += Way::kLines) {
+    Bits stored[Wide][Way::kLines];
     FT_UNROLL for (int v = 0; v < Wide; ++v) {
-      stored[v] = load<Bits>(columns[v] + line * kBlockLine);
-      if (ahead && v * kLanes % kBlockOutputs == 0)
-        prefetch(uintptr_t(columns[v]) + line * kBlockLine + ahead);
+      FT_UNROLL for (int i = 0; i < Way::kLines; ++i) {
+        const char* place = columns[v] + (line + i) * kBlockLine;
+        stored[v][i] = load<Bits>(place);
+        if (Fetches && v * kLanes % kBlockOutputs == 0) prefetch(uintptr_t(place) + ahead);
+      }
     }
     FT_UNROLL for (int r = 0; r < Tall; ++r) {
-      const Bits four = Bits{} + load<uint32_t>(x.bytes + r * x.stride + 4 * line);
-      FT_UNROLL for (int v = 0; v < Wide; ++v) sums[r][v] = Way::add(sums[r][v], stored[v], four);
+      FT_UNROLL for (int v = 0; v < Wide; ++v) {
+        sums[r][v] = Way::add(sums[r][v], stored[v], x.from(r).bytes + 4 * line, 4 * lines);
+      }
     }
   }
   FT_UNROLL for (int r = 0; r < Tall; ++r) {
@@ -71,14 +74,13 @@ template <class Way, int Tall = Way::kRows>
 void cover(Matrix target, Factors x, Packed weight, Area area) {
   constexpr int kWide = Tall == 1 ? 4 : kWidest;
   for (; area.rows >= Tall; area.row += Tall, area.rows -= Tall) {
-    const uintptr_t ahead = area.row ? 0 : kPanel / kBlockOutputs * weight.block_bytes();
+    const auto wide = area.row ? tile<Way, Tall, kWide> : tile<Way, Tall, kWide, true>;
     Index j = 0;
     for (; j + kWide * kLanes <= area.columns; j += kWide * kLanes) {
-      tile<Way, Tall, kWide>(target.from(area.row, j), x.from(area.row), weight, area.column + j,
-                             ahead);
+      wide(target.from(area.row, j), x.from(area.row), weight, area.column + j);
     }
     for (; j < area.columns; j += kLanes) {
-      tile<Way, Tall, 1>(target.from(area.row, j), x.from(area.row), weight, area.column + j, 0);
+      tile<Way, Tall, 1>(target.from(area.row, j), x.from(area.row), weight, area.column + j);
     }
   }
   if constexpr (Tall > 1) cover<Way, Tall / 2>(target, x, weight, area);
@@ -140,10 +142,12 @@ class Worker {
         x.read(first + i, row_);
       }
       const float* sign = signs(0);
-      hadamard(row_, depth, [=](Index e) FT_INLINE_LAMBDA {
+      spread(row_, depth, [=](Index e) FT_INLINE_LAMBDA {
         return load(source + e) * (load(sign + e % 256) * share);
       });
-      rounded_[i] = round_row(row_, depth, reinterpret_cast<int8_t*>(bytes_[i]));
+      int8_t* bytes = reinterpret_cast<int8_t*>(bytes_[i]);
+      rounded_[i] = round_row<true>(row_, depth, bytes);
+      if (call_.dots == Dots::kPlain) PlainDots::append_excess(bytes, depth);
     }
   }
 
@@ -153,7 +157,8 @@ class Worker {
         plan_(plan),
         weight_{call.weight},
         row_(scratch_.take(weight_.depth())),
-        bytes_(scratch_.take(plan.task_rows + kSquare, weight_.depth() / 4)),
+        bytes_(scratch_.take(plan.task_rows + kSquare,
+                             weight_.depth() / (call.dots == Dots::kPlain ? 2 : 4))),
         sums_{scratch_.take(plan.task_rows + kSquare, kPanel),
               scratch_.take(plan.task_rows + kSquare, kPanel)} {
     if (call.dots == Dots::kUnit) unit_.emplace();

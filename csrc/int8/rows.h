@@ -39,11 +39,16 @@ struct Partner {
   static constexpr int of(int lane) { return lane ^ Span; }
 };
 
+template <int Span>
+FT_INLINE Vec partners(Vec x) {
+  return shuffle<Partner<Span>>(x, x, std::make_integer_sequence<int, kLanes>());
+}
+
 template <int Span = 1>
 FT_INLINE Vec hadamard_lanes(Vec x) {
   if constexpr (Span < kLanes) {
-    const Vec other = shuffle<Partner<Span>>(x, x, std::make_integer_sequence<int, kLanes>());
-    return hadamard_lanes<2 * Span>(other + x * (lane_numbers() & Span ? splat(-1) : splat(1)));
+    return hadamard_lanes<2 * Span>(partners<Span>(x) +
+                                    x * (lane_numbers() & Span ? splat(-1) : splat(1)));
   }
   return x;
 }
@@ -66,11 +71,19 @@ FT_INLINE void hadamard(float* target, Index depth, Entry entry) {
   }
 }
 
+// As `_spread` in backends/int8.py.
 template <class Entry>
-FT_INLINE void hadamard(float* target, Index depth, Entry entry) {
-  const Index size = mixed_together(depth);
-  if (size == 64) return hadamard<64>(target, depth, entry);
-  size == 128 ? hadamard<128>(target, depth, entry) : hadamard<256>(target, depth, entry);
+FT_INLINE void spread(float* target, Index depth, Entry entry) {
+  const Index size = mixed_together(depth), third = depth % 3 ? 0 : depth / 3;
+  size == 64    ? hadamard<64>(target, depth, entry)
+  : size == 128 ? hadamard<128>(target, depth, entry)
+                : hadamard<256>(target, depth, entry);
+  for (float* x = target; x < target + third; x += kLanes) {
+    const Vec a = load(x), b = load(x + third), c = load(x + 2 * third);
+    store(x, a - 2 * (b + c));
+    store(x + third, b - 2 * (a + c));
+    store(x + 2 * third, c - 2 * (a + b));
+  }
 }
 
 struct Rounded {
@@ -78,18 +91,22 @@ struct Rounded {
   int32_t sum;
 };
 
-// Both rows have room for whole vectors, and the floats are padded with zeros.
-inline Rounded round_row(const float* row, Index width, int8_t* target) {
+// Both rows have room for whole vectors, and the floats are padded with zeros. `InPairs` bounds the
+// sum of each two neighbours, as byte_dots.h needs it.
+template <bool InPairs = false>
+Rounded round_row(const float* row, Index width, int8_t* target) {
   Ints peaks{};  // As integers, so that a NaN is the largest.
   for (Index i = 0; i < width; i += kLanes) {
-    const Ints size = load<Ints>(row + i) & 0x7fffffff;
+    Ints size = load<Ints>(row + i) & 0x7fffffff;
+    if constexpr (InPairs) size = (Ints)((Vec)size + partners<1>((Vec)size)) & 0x7fffffff;
     peaks = size > peaks ? size : peaks;
   }
   if (lanes_not_at_most((Vec)peaks, splat(0x1.fffffep127f))) {
     std::fill_n(target, width, 0);
     return {kNan, 0};
   }
-  const float scale = std::max(largest((Vec)peaks), 1e-30f) / 127, inverse = 1 / scale;
+  const float scale = std::max(largest((Vec)peaks), 1e-30f) / (InPairs ? 126.875f : 127),
+              inverse = 1 / scale;
   Ints sums{};
   for (Index i = 0; i < width; i += kLanes) {
     const Ints whole = nearest_integers(load(row + i) * inverse);

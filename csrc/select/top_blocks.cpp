@@ -47,16 +47,18 @@ class Choice {
   Buffer rows_, turned_, scores_;
   int32_t first_[kQueries], own_[kQueries], last_[kQueries];
 
-  // In each lane the highest rank that enough blocks reach, found bit by bit.
+  // In each lane a rank that just enough blocks reach, or else the highest that enough do.
   Ints threshold(Index lane, Index blocks, int32_t wanted) const {
     Ints found = Ints{} + kBarred;
-    for (int bit = 31; bit >= 0; --bit) {
+    Vec unsettled = splat(1);
+    for (int bit = 31; bit >= 0 && lanes_not_at_most(unsettled, Vec{}); --bit) {
       const Ints tried = (Ints)((Bits)found + (1u << bit));
       Ints count{};
       _Pragma("GCC unroll 4") for (Index b = 0; b < blocks; ++b) {
         count -= load<Ints>(scores_[b] + lane) >= tried;
       }
       found = count >= wanted ? tried : found;
+      unsettled = count == wanted ? Vec{} : unsettled;
     }
     return found;
   }

@@ -31,7 +31,7 @@ def multiply(request, monkeypatch):
 
 
 def exactly(x, packed, outputs):
-    whole, x_scales = formats.rounded(formats.mixed(x, is_input=True))
+    whole, x_scales = formats.rounded(formats.mixed(x, is_input=True), in_pairs=True)
     weight, scales = formats.integers(packed, torch.arange(outputs))
     return (whole.long() @ weight.long().t()).float() * x_scales * scales.t()
 
@@ -46,13 +46,17 @@ def test_sums_are_exact(multiply, shape):
 
 
 @pytest.mark.parametrize("depth", [256, formats.DEEPEST])
-def test_nothing_saturates_at_the_extremes(multiply, depth):
-    x = torch.zeros(2, depth)
-    x[:, ::256] = torch.tensor([[1.0], [-1.0]])  # Mixing spreads each over all of its channels.
-    packed = formats.pack(x)
-    assert (formats.integers(packed, torch.arange(2))[0].abs() == 127).all()
+@pytest.mark.parametrize(
+    "pair", [(1, 0), (0, 1), (1, 1), (1, -1), (63.5, 63.375), (100.51, 26.365)]
+)
+def test_nothing_saturates_at_the_extremes(multiply, depth, pair):
+    wanted = torch.tensor([[1.0], [-1.0]]) * torch.tensor(pair).repeat(depth // 2)
+    x = formats._spread(wanted) * formats._signs(wanted)  # Mixing gives `wanted` back.
+    whole = formats.rounded(formats.mixed(x, is_input=True), in_pairs=True)[0]
+    assert 126 <= whole[0, :2].abs().sum() <= 127
+    packed = formats.pack(torch.ones(2, depth))
+    packed[:, :-1, 0], packed[:, :-1, 1] = 255, 0
     assert torch.equal(multiply(x, packed, None, (2, depth)), exactly(x, packed, 2))
-    assert_close(exactly(x, packed, 2), x @ x.t())
 
 
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])

@@ -5,7 +5,7 @@ of 16 and the depth to one of 64. Entry [b, i, o, j] is 128 + the rounded weight
 and mixed input 4i + j. The last [b, -1, o] holds the bits of that output's float32 scale.
 
 Inputs and weights are both `mixed` first. That leaves their products as they are, but spreads an
-outlier over up to 256 channels, so that one scale for a whole row loses little.
+outlier over up to 768 channels, so that one scale for a whole row loses little.
 
 A row of an int8 cache is its rounded entries, and then the four bytes of its scale.
 """
@@ -35,23 +35,37 @@ def _signs(x: Tensor) -> Tensor:
     return (1 - 2 * (numbers**3 * 2654435761 // 2**31 % 2)).to(x.dtype)
 
 
-def _hadamard(x: Tensor) -> Tensor:
+def _spread(x: Tensor) -> Tensor:
+    """Hadamard transforms of the runs, and then a reflection across the thirds, if there are any.
+
+    Done twice, it multiplies by a run's size, and with thirds by 9 as well.
+    """
     for level in range(mixed_together(x.shape[-1]).bit_length() - 1):
         a, b = x.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
         x = torch.stack([a + b, a - b], -2).flatten(-3)
-    return x
+    if x.shape[-1] % 3:
+        return x
+    a, b, c = x.chunk(3, -1)
+    return torch.cat([a - 2 * (b + c), b - 2 * (a + c), c - 2 * (a + b)], -1)
 
 
 def mixed(x: Tensor, is_input: bool) -> Tensor:
-    """Float32 (..., depth): fixed signs, then Hadamard transforms. Inputs bear their 1/size."""
+    """Float32 (..., depth): fixed signs, then `_spread`. Inputs bear 1/size, and weights 1/9."""
     x = pad(x.float(), (0, -x.shape[-1] % 64))
-    return _hadamard(x * (_signs(x) / (mixed_together(x.shape[-1]) if is_input else 1)))
+    growth = mixed_together(x.shape[-1]) if is_input else 1 if x.shape[-1] % 3 else 9
+    return _spread(x * (_signs(x) / growth))
 
 
-def rounded(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole floats within ±127, and scales (..., 1). A row that is not finite has a NaN scale."""
-    peaks = x.abs().amax(-1, keepdim=True)
-    scales = (peaks.clamp(min=1e-30) / 127).where(peaks.isfinite(), torch.nan)
+def rounded(x: Tensor, in_pairs: bool = False) -> tuple[Tensor, Tensor]:
+    """Whole floats within ±127, and scales (..., 1). A row that is not finite has a NaN scale.
+
+    A product's input is rounded `in_pairs`: two neighbours have |a| + |b| ≤ 127. That costs half
+    a bit, and lets a processor without dot products add four terms in 16 bits.
+    """
+    sizes = x.abs().unflatten(-1, (-1, 2)).sum(-1) if in_pairs else x.abs()
+    peaks = sizes.amax(-1, keepdim=True)
+    top = 126.875 if in_pairs else 127  # Two roundings may add 1.
+    scales = (peaks.clamp(min=1e-30) / top).where(peaks.isfinite(), torch.nan)
     return (x * (1 / scales)).round().nan_to_num(0), scales
 
 
@@ -75,9 +89,8 @@ def integers(packed: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
 def unpack(packed: Tensor, outputs: Tensor, inputs: int) -> Tensor:
     """Float32 (len(outputs), inputs): the weights that these outputs stand for."""
     whole, scales = integers(packed, outputs)
-    return (_hadamard(whole) * (_signs(whole) * (scales / mixed_together(whole.shape[1]))))[
-        :, :inputs
-    ]
+    factors = _signs(whole) * (scales / mixed_together(whole.shape[1]))
+    return (_spread(whole) * factors)[:, :inputs]
 
 
 def cache_rows(x: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ def head_loss(head: Any, x: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
     if is_bare and ordinary(x, head.weight) and not torch.is_autocast_enabled(x.device.type):
         if recorded(x, head.weight):
             return _Fused.apply(x, head.weight, targets, rows)  # type: ignore[no-any-return, no-untyped-call]
-        return _loss_and_gradients(x, head.weight, targets, rows, (False, False))[0]  # type: ignore[arg-type]
+        return _loss_and_gradients(x, head.weight, targets, rows, (False, False))[0]
 
     def part(x: Tensor, targets: Tensor) -> Tensor:
         return total_loss(project(head, x[None])[0], targets)

@@ -13,7 +13,7 @@ _OUTPUTS_AT_ONCE = 4096
 
 
 def int8_linear(call: Int8Linear) -> tuple[Tensor]:
-    x, x_scales = int8.rounded(int8.mixed(call.x, is_input=True))
+    x, x_scales = int8.rounded(int8.mixed(call.x, is_input=True), in_pairs=True)
     pieces = []
     with without_autocast(x):
         for outputs in torch.arange(call.outputs, device=x.device).split(_OUTPUTS_AT_ONCE):
