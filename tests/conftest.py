@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter
 
@@ -15,13 +16,14 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Or onnxruntime reports each session
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test marked `sampled(n)`, every n-th case stays quick and the others join the sweep."""
+    """Of a test marked `sampled(n)`, every n-th case stays, and the others join the sweep."""
     seen = Counter()
     for item in items:
         if mark := item.get_closest_marker("sampled"):
             if seen[item.function] % mark.args[0]:
                 item.add_marker(pytest.mark.sweep)
             seen[item.function] += 1
+    gc.freeze()  # Or every full collection walks through all the libraries and tests again.
 
 
 @pytest.fixture(autouse=True)

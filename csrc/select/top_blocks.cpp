@@ -71,7 +71,7 @@ class Choice {
       const Ints block = Ints{} + int32_t(low + b);
       const Ints forced = (block == first) | ((block >= own - recent) & (block <= own + recent));
       const Ints rank = forced ? Ints{} + kForced : rank_of(load(scores_[b] + lane));
-      store(scores_[b] + lane, (block < first) | (block > last) ? Ints{} + kBarred : rank);
+      store(scores_[b] + lane, ((block < first) | (block > last)) ? Ints{} + kBarred : rank);
     }
     const Ints least = threshold(lane, blocks, wanted);
     Ints ties = Ints{} + wanted;  // How many at the threshold there is room for.

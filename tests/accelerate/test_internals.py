@@ -41,7 +41,7 @@ def test_a_checkpoint_is_the_same_object_in_both_passes(reentrant):
     assert checkpoints() == (None, [])
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_compiled_modules():
     module = nn.ReLU()
     assert is_compiled_module(torch.compile(module, backend="eager"))

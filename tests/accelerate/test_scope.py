@@ -255,7 +255,7 @@ class Broken(Block):
         return super().forward(x) * x.dim()
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_graph_breaks_and_compiled_parts(x):
     model = nn.Sequential(Broken(), nn.TransformerEncoderLayer(8, 2, 8, 0.0), Broken())
     expected = results(model, x)
@@ -274,7 +274,7 @@ def test_compilers_and_transforms(x):
         assert_close(torch.fx.symbolic_trace(model)(x), expected)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_exporters(x):
     for model in Block(), nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True):
@@ -310,7 +310,7 @@ def test_only_modules_can_be_accelerated():
         accelerate(attend)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_transformers_is_not_imported():
     program = (
         "import sys, torch, fast_transformers; fast_transformers.accelerate(torch.nn.Linear(1, 1));"

@@ -93,7 +93,7 @@ def test_saving_and_copying(ran, family, tmp_path):
     assert ran["softmax"] + ran["scan"] == 4
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_5"])
 def test_compiling(family):
     model, inputs = build(family), batch("left")

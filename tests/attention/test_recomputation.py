@@ -202,6 +202,7 @@ def test_the_history_is_bounded(way, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"seed": 1}, {"redraw": 3}], ids=str)
 @pytest.mark.parametrize("inside", [True, False])
 @pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_with_a_compiler(options, inside):
     def compiled(function, x):
         if inside:

@@ -48,7 +48,7 @@ def check_training(model, compiler):
         for case in product([Encoder, Decoder], TYPES)
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_one_graph_trains_at_every_length(stack, name):
     check_training(stack(name), "aot_eager")
 
@@ -67,6 +67,7 @@ def test_a_decoder_with_every_option_trains_on_the_portable_back_end():
         (Decoder, ["causal-linear", "local"], {}),
     ],
 )
+@pytest.mark.sampled(2)
 def test_inductor_trains_a_hybrid_stack(stack, names, options):
     with use_backend("native"):
         check_training(stack(*names, **options), "inductor")
@@ -75,6 +76,7 @@ def test_inductor_trains_a_hybrid_stack(stack, names, options):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*not strictly causal")
 @pytest.mark.parametrize("name", [name for name in AttentionRegistry.keys if name not in TYPES])
+@pytest.mark.sampled(2)
 def test_the_other_types_compile(name):
     model, x, real = any_encoder(name), torch.randn(2, 7, WIDTH), torch.rand(2, 7) > 0.3
     # aft-full reads its sums, to see whether they underflowed.
@@ -86,6 +88,7 @@ def test_the_other_types_compile(name):
     assert_close(*results)
 
 
+@pytest.mark.slow
 def test_unmarked_lengths_cost_one_more_graph():
     model, counter = (
         encoder(["full", "linear", "local"], n_layers=3),
@@ -132,7 +135,7 @@ def test_prefill_and_a_step_make_one_graph():
 
 
 @torch.no_grad()
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_steps_do_not_recompile_as_the_caches_grow():
     model = to_recurrent(encoder(CAUSAL_TYPES, n_layers=len(CAUSAL_TYPES), rotary=True))
     counter = CompileCounterWithBackend("eager")

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from fast_transformers.utils import to_recurrent
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 def in_onnxruntime(model, example, axes=None):
@@ -35,18 +35,16 @@ def in_onnxruntime(model, example, axes=None):
     ("stack", "names", "options"),
     [
         (Encoder, ["full"], {}),
-        pytest.param(Encoder, ["linear"], {}, marks=slow),
+        (Encoder, ["linear"], {}),
         (Encoder, ["causal-linear"], {}),
-        pytest.param(Encoder, ["local"], {}, marks=slow),
-        pytest.param(
-            Encoder, ["causal-linear", "full"], {"rotary": True, "n_kv_heads": 2}, marks=slow
-        ),
-        pytest.param(Decoder, ["local"], {}, marks=slow),
-        pytest.param(Decoder, ["causal-linear"], {}, marks=slow),
+        (Encoder, ["local"], {}),
+        (Encoder, ["causal-linear", "full"], {"rotary": True, "n_kv_heads": 2}),
+        (Decoder, ["local"], {}),
+        (Decoder, ["causal-linear"], {}),
     ],
 )
 @torch.no_grad()
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_a_stack_runs_at_other_sizes(stack, names, options):
     model, example, batch = stack(*names, **options), stack.inputs(20), Dim("batch")
     axes = [{0: batch, 1: Dim("length")}, {0: batch}, {0: batch, 1: Dim("memory")}, {0: batch}]
@@ -60,9 +58,9 @@ def test_a_stack_runs_at_other_sizes(stack, names, options):
     "names",
     [
         ["causal-linear"],
-        pytest.param(["full", "local"], marks=slow),
-        pytest.param(["retention", "gated-linear", "delta"], marks=slow),
-        pytest.param(PAPER_TYPES, marks=slow),
+        ["full", "local"],
+        ["retention", "gated-linear", "delta"],
+        PAPER_TYPES,
     ],
 )
 @torch.no_grad()
@@ -78,15 +76,14 @@ def test_a_step_feeds_on_its_own_state(names):
         assert_close(y, expected[:, position])
 
 
-@slow
 @pytest.mark.parametrize("name", ["retention", "gated-linear", "delta", *PAPER_TYPES])
 @torch.no_grad()
+@pytest.mark.sampled(4)
 def test_a_gated_encoder_runs_at_a_fixed_length(name):
     model, inputs = Encoder(name), Encoder.inputs(70)
     assert_close(in_onnxruntime(model, Encoder.inputs(70))(*inputs), [model(*inputs)])
 
 
-@slow
 def test_a_gated_encoder_refuses_a_free_length():
     with pytest.warns(match="fixed length"), pytest.raises(torch.onnx.OnnxExporterError):
         in_onnxruntime(Encoder("retention"), Encoder.inputs(20), [{1: Dim("length")}, None])

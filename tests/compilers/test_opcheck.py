@@ -81,6 +81,7 @@ def test_the_operators_are_found():
 
 
 @pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.slow
 def test_opcheck(name, backend, monkeypatch):
     monkeypatch.setattr(native, "outruns_torch", lambda *_: True)
     with Recorder() as recorder:

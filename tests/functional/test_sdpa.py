@@ -141,7 +141,7 @@ def test_autocast_vmap_and_other_devices():
         ours(*[x.double()] * 3)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_it_compiles_into_one_graph():
     x, mask = torch.randn(2, 2, 3, 5, 8), torch.rand(2, 1, 1, 1, 5) < 0.7
     compiled = torch.compile(ours, backend="eager", fullgraph=True)

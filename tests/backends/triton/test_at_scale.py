@@ -10,7 +10,7 @@ from backends.triton.cases import moved, scan_arguments, scan_function
 from fast_transformers import use_backend
 from fast_transformers.functional import linear_attention, softmax_attention
 
-pytestmark = pytest.mark.sweep  # `-m gpu` runs them all the same.
+pytestmark = pytest.mark.slow  # `-m gpu` runs them all the same.
 
 
 def check(function, arguments, device):

@@ -9,7 +9,7 @@ BENCHMARK = Path(__file__).parents[3] / "benchmarks" / "gpu.py"
 WORKS = ["causal-linear", "retention", "gated-linear", "delta", "channel-delta", "softmax", "local"]
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 @pytest.mark.parametrize("work", WORKS)
 def test_dry_run_times_every_side(device, work):

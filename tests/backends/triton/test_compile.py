@@ -24,6 +24,7 @@ SCRIPT = Path(__file__).parents[3] / "scripts" / "triton-resources"
         "--sm 90 --widths 64 --layouts plain --calls softmax causal-linear --first",
     ],
 )
+@pytest.mark.sampled(2)
 def test_no_kernel_spills(arguments, tmp_path):
     environment = {"TRITON_CACHE_DIR": str(tmp_path)} | dict(os.environ)
     command = [sys.executable, SCRIPT, *arguments.split()]
