@@ -29,7 +29,7 @@ STREAMING = {"local_context": 4096, "global_tokens": 4}
 TYPES: list[tuple[str, dict[str, int]]] = [
     ("full", {}),
     *(("block-sparse", {"n_blocks": n}) for n in (32, 24, 16, 8)),
-    *(("local", {"local_context": n, "global_tokens": 4}) for n in (4096, 2048, 1024)),
+    *(("local", {"local_context": n, "global_tokens": 4}) for n in (4096, 2048)),
     ("local", {"local_context": 2048}),
     ("causal-linear", {}),
 ]
@@ -47,20 +47,20 @@ def _label(name: str, options: dict[str, int]) -> str:
 
 
 def types(args: Any) -> Lines:
-    """Perplexity, and the best of two times to the first token after the text."""
+    """Perplexity, and the time to the first token after the text."""
     (model, _, tokens), points = _smollm2(args), []
-    text, seconds = tokens[None, :LENGTH], [float("inf")] * len(TYPES)
-    for i, (name, options) in 2 * list(enumerate(TYPES)):
+    text = tokens[None, :LENGTH]
+    model.generate(text[:, :2048], 1)  # The first call also maps memory.
+    for name, options in TYPES:
         swap_attention(model, name, **options)
         start = time.perf_counter()
         model.generate(text, 1)
-        seconds[i] = min(seconds[i], time.perf_counter() - start)
-    for (name, options), taken in zip(TYPES, seconds, strict=True):
-        perplexity = swap_attention(model, name, **options).loss(text).exp().item()
+        taken = time.perf_counter() - start
+        perplexity = model.loss(text).exp().item()
         points.append((name, options, taken, perplexity))
         yield [
             _label(name, options),
-            f"perplexity {perplexity:.2f}, {taken:.1f} s, {seconds[0] / taken:.2f}×",
+            f"perplexity {perplexity:.2f}, {taken:.1f} s, {points[0][2] / taken:.2f}×",
         ]
     if args.plot:
         _plot(points, args.plot)

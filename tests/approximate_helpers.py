@@ -25,7 +25,7 @@ def ragged(length):
 
 def seeded_call(attention, q, k, v, attn_mask=None, real_queries=None, real_keys=None, seed=1):
     lengths = [None if real is None else FullMask(real) for real in (real_queries, real_keys)]
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     return attention(q, k, v, attn_mask, *lengths)
 
 

@@ -16,11 +16,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Or onnxruntime reports each session
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test marked `sampled(n)`, every n-th case stays, and the others join the sweep."""
+    """Of a test marked `sampled(n)`, one case in n stays, and the others join the sweep."""
     seen = Counter()
     for item in items:
         if mark := item.get_closest_marker("sampled"):
-            if seen[item.function] % mark.args[0]:
+            # Steps of the golden ratio cannot fall in with the period of a parameter.
+            if seen[item.function] * 0.618 % 1 * mark.args[0] >= 1:
                 item.add_marker(pytest.mark.sweep)
             seen[item.function] += 1
     gc.freeze()  # Or every full collection walks through all the libraries and tests again.
@@ -28,7 +29,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(0)
+    # `torch.manual_seed` formats a stack trace for each absent device, which takes milliseconds.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture(params=["portable", "native"])

@@ -80,7 +80,7 @@ class Subject(NamedTuple):
             lengths = FullMask(batch, length) if real is None else FullMask(real)
         gates = {"inputs": inputs} if getattr(attention, "needs_input", False) else {}
         if seed is not None:
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
         return attention(q, k, v, attn_mask, lengths, lengths, **gates)
 
 

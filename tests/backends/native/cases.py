@@ -51,7 +51,7 @@ class Case:
             x = x.detach().to(dtype or x.dtype)
             return x if name in self.frozen else inputs.setdefault(name, x.requires_grad_())
 
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         results = oracles.leaves(function(**_map_floats(self.arguments, track)))
         found = {f"result {index}": x.detach() for index, x in enumerate(results)}
         pairs = [
@@ -69,7 +69,7 @@ class Case:
 
     def infer(self):
         """The results without autograd, which takes a shorter way to the kernels."""
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         results = oracles.leaves(self.function(**self.arguments))
         return {f"result {index}": x for index, x in enumerate(results)}
 

@@ -37,7 +37,7 @@ class Drawer:
         self.draw = draw
         seed = draw(st.integers(0, 2**31))
         self.random = random.Random(seed)
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
 
     def one_of(self, *choices):
         return self.draw(st.sampled_from(choices))

@@ -33,7 +33,7 @@ def outcome(function, tensors, spoiled, poison, ignored=False):
 
     inputs = {name: x if poison is None else filled(name, x, poison) for name, x in tensors.items()}
     inputs = {name: x.detach().requires_grad_() for name, x in inputs.items()}
-    torch.manual_seed(1)
+    torch.default_generator.manual_seed(1)
     results = dict(zip(("y", *STATES), leaves(function(**inputs)), strict=False))
     cotangents = [torch.randn_like(x) for x in results.values()]
     if ignored or poison is not None:

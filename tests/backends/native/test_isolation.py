@@ -98,6 +98,7 @@ def causal_mask_for(kind):
 
 @pytest.mark.parametrize("rotary", [False, True])
 @pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.sampled(2)
 def test_samples_in_a_layer(backend, kind, rotary):
     layer, others = layer_of(kind, rotary), torch.tensor([True, False, True])
     for _, mask in (None, None), *padding_forms().values():
@@ -110,6 +111,7 @@ def test_samples_in_a_layer(backend, kind, rotary):
 
 @pytest.mark.parametrize("rotary", [False, True])
 @pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.sampled(2)
 def test_padding_in_a_layer(backend, kind, rotary):
     layer = layer_of(kind, rotary)
     for real, mask in padding_forms().values():

@@ -158,6 +158,7 @@ def test_copying_saving_and_switching_back(tmp_path):
     assert_same_logits(ours, model, inputs)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_has_one_graph_and_generates():
     model, inputs = build("llama"), batch("left")
     ours = switched(model)
