@@ -79,7 +79,21 @@ def test_a_loss_and_generation():
     expected = results()
     with accelerate(model, skip_padding=True) as handle:
         assert_close(results(), expected)
-    assert "skipping padding (calls: 2)" in str(handle)
+    assert "skipping padding (calls: 1)" in str(handle) and "it fills a cache" in str(handle)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_cache": True}])
+@torch.no_grad()
+def test_a_step_without_the_mask_reads_the_true_padding_in_its_cache(options):
+    model, inputs = build("llama"), batch("right")
+
+    def step():
+        return model(inputs["input_ids"][:, :1], cache=model(**inputs, **options).cache).logits
+
+    expected = step()
+    with accelerate(model, skip_padding=True) as handle:
+        assert_close(step(), expected)
+    assert ("it fills a cache" if options else "a later call reads") in str(handle)
 
 
 @pytest.mark.parametrize("family", ["t5", "bart"])

@@ -230,6 +230,18 @@ def test_nan_in_padding_stays_out_of_delta_layers(hybrids, side):
     assert_close(output[1, mask[1]], stock(x[1:, mask[1]])[0])
 
 
+class Smoothing(torch.nn.Module):
+    def forward(self, x):
+        return torch.conv1d(x.mT, x.new_ones(x.shape[2], 1, 3), padding=1, groups=x.shape[2]).mT
+
+
+def test_a_convolution_that_is_no_layer_refuses_packing_too():
+    model = build("qwen3_5")
+    model.model.layers[0].mlp = Smoothing()
+    with pytest.raises(ValueError, match="position_ids"):
+        switched(model)(batch()["input_ids"], position_ids=torch.tensor([RESTART]), use_cache=False)
+
+
 def test_the_refusal_lasts_as_long_as_the_switch():
     model, tokens = unseparable(), batch()["input_ids"]
     packing = {"position_ids": torch.tensor([RESTART]), "use_cache": False}

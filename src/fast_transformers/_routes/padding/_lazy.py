@@ -65,7 +65,8 @@ current = _Current()
 
 class Lazy(Tensor):
     form: Rows | Pair | Tensor
-    scope: Scope | None
+    scope: Scope | None  # None once its call has ended.
+    origin: Scope
     slot: Slot
 
     def whole(self) -> Tensor:
@@ -96,6 +97,11 @@ def _in_full(reason: str, function: Any, args: Any, kwargs: dict[str, Any]) -> A
     for x in leaves(Lazy, (args, kwargs)):
         if x.scope is not None and not x.scope.why_not:
             x.scope.give_up(reason)
+        elif x.scope is None and current.scope is not None and not x.origin.why_not:
+            # Some models forget the mask in a step, and so read the padding in their cache.
+            for scope in current.scope, x.origin:
+                if not scope.why_not:
+                    scope.give_up("a later call reads its padded positions")
     args, kwargs = mapped(Lazy, Lazy.whole, (args, kwargs))
     return function(*args, **kwargs)
 
@@ -191,7 +197,7 @@ def _lazy(scope: Scope, slot: Slot, form: Rows | Pair) -> Lazy:
         lazy = _Linked.apply(data, form)  # type: ignore[no-untyped-call]
     else:
         lazy = without_memory(Lazy, form.shape, data.dtype)
-    lazy.form, lazy.scope, lazy.slot = form, scope, slot
+    lazy.form, lazy.scope, lazy.origin, lazy.slot = form, scope, scope, slot
     scope.alive[slot] = lazy
     return lazy  # type: ignore[no-any-return]
 

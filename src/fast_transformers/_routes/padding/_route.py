@@ -47,12 +47,14 @@ class SkipPadding(Route):
             self.declines("a mode, a tracer or a transform follows the model")
             return self.stock(*args, **kwargs)
         scope = current.scope = Scope()
-        scope.why_not = self.why_not
+        # Its next step would need the padding, and compute all of this call again.
+        caches = "it fills a cache" if kwargs.get("use_cache") else None
+        scope.why_not = self.why_not or caches
         try:
             output = self._masked(scope, args, kwargs)
             scope.close()
         finally:
-            current.scope, self.why_not = None, scope.why_not
+            current.scope, self.why_not = None, self.why_not if caches else scope.why_not
         if not self.declines(
             scope.why_not or (None if scope.skipped else "it found too little padding")
         ):

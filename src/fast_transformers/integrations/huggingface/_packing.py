@@ -15,6 +15,7 @@ from transformers import Cache, PreTrainedModel
 
 from ..._masks.pattern import sequence_starts
 from ..._routes.route import Route
+from ..._support.names import names_in
 from ..._support.torch_internals.tracing import constant_when_compiling
 from ..._support.values import require
 from ._masks import allowed_by, if_packed, marked_starts, starts_of
@@ -145,7 +146,14 @@ def _mixers(stack: nn.Module) -> int:
 def is_separable(stack: Any) -> bool:
     """Whether only our kernels, and attention that obeys its mask, look along a row."""
     convolutions = sum(isinstance(module, nn.Conv1d) for module in stack.modules())
+    if any(map(_convolves_by_itself, stack.modules())):
+        return False
     return set(stack.config.layer_types) <= _SEPARABLE and 0 < _mixers(stack) == convolutions
+
+
+def _convolves_by_itself(module: nn.Module) -> bool:
+    is_known = isinstance(module, (nn.Conv1d, torch.jit.ScriptModule)) or is_mixer(module)
+    return not is_known and any("conv1d" in name for name in names_in(type(module).forward))
 
 
 def _text_positions(given: dict[str, Any]) -> Tensor | None:
