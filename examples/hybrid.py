@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 from fast_transformers import swap_attention
 from fast_transformers.models import LanguageModel, PromptCache
 
-# In SmolLM2-135M, these are the layers whose swap costs least.
-LAYERS = [1, 2, 4, 5, 7, 8]
+# In SmolLM2-135M, each of these alone can be swapped at little cost. Layers 0 and 1 cannot.
+LAYERS = [4, 6, 9, 12, 14, 18]
 NEW_TOKENS = 32
 
 
