@@ -26,11 +26,9 @@ from fast_transformers.utils import to_recurrent
 Lines = Iterator[list[str]]
 START, LENGTH = 400_000, 8192  # In characters, and in tokens.
 STREAMING = {"local_context": 4096, "global_tokens": 4}
-FINE = {"n_blocks": 64, "block_size": 16}
 TYPES: list[tuple[str, dict[str, int]]] = [
     ("full", {}),
-    *(("block-sparse", {"n_blocks": n}) for n in (24, 16, 8)),
-    ("block-sparse", FINE),
+    *(("block-sparse", {"n_blocks": n}) for n in (32, 20, 8)),
     *(("local", {"local_context": n, "global_tokens": 4}) for n in (4096, 2048)),
     ("local", {"local_context": 2048}),
     ("causal-linear", {}),
@@ -78,7 +76,6 @@ def _plot(points: list[Any], path: Path) -> None:
     series: dict[str, list[Any]] = {}
     for name, options, *point in points:
         label = f"{name} with 4 global tokens" if "global_tokens" in options else name
-        label += f" with blocks of {options['block_size']}" if "block_size" in options else ""
         series.setdefault(label, []).append((*point, next(iter(options.values()), "")))
     for i, (label, found) in enumerate(series.items()):
         axes = far if found[0][1] > 2 * points[0][3] else near
@@ -93,7 +90,7 @@ def _plot(points: list[Any], path: Path) -> None:
 
 def pass_key(args: Any) -> Lines:
     model, tokenizer, tokens = _smollm2(args)
-    for name, options in ("full", {}), ("block-sparse", {}), ("block-sparse", FINE):
+    for name, options in ("full", {}), ("block-sparse", {}):
         swap_attention(model, name, **options)
         found = 0
         for depth in range(10):

@@ -1,5 +1,6 @@
 // The blocks of keys that each query attends to. See `TopBlocks` in backends/calls.py.
 #include <limits>
+#include <vector>
 
 #include "core/runtime.h"
 #include "core/tensor.h"
@@ -10,42 +11,121 @@ struct Arguments {
   FT_FIELDS(
   Tensor q, k, members, spans;
   Tensor best;
-  Index recent, threads;
+  Index centres, recent, threads;
   )
 
   Index blocks() const { return members.size[1]; }
   Index width() const { return q.size[3]; }
 };
 
-constexpr Index kQueries = 64;
+constexpr Index kQueries = 64, kBlocksAtOnce = 6;
 constexpr int32_t kBarred = std::numeric_limits<int32_t>::min();
 constexpr int32_t kForced = std::numeric_limits<int32_t>::max();
 
-// An integer that is ordered as the float is. A NaN counts as infinite.
+// An integer that is ordered as the float is.
 FT_INLINE Ints rank_of(Vec score) {
-  const Ints bits = (Ints)(score == score ? score + 0.f : splat(kInfinity));
+  const Ints bits = (Ints)(score + 0.f);
   return bits ^ (bits >> 31 & kForced);
 }
 
-void average(const Arguments& call, Index n, Index g, Index block, float* mean, float* row) {
-  const Rows k = Rows::of_head(call.k, n, g);
-  std::fill_n(mean, whole_vectors(k.width), 0.f);
-  Index count = 0;
-  for (Index slot = 0; slot < call.members.size[2]; ++slot) {
-    const Index j = call.members.at<Index>(n, block, slot);
-    if (j < 0 || j >= call.k.size[1]) continue;
-    const float* key = k.view(j, 1, {row, 0}).data;
-    for (Index e = 0; e < k.width; e += kLanes) add_to(mean + e, load(key + e));
-    ++count;
+// Sums up a block of keys in a few centres.
+class Summary {
+  const Arguments& call_;
+  Index count_ = 0;
+  Buffer keys_, turned_, distances_;
+  std::vector<Index> owners_, sizes_;
+
+  void measure(const float* point, float* distances) const {
+    each_strip(count_, [&](Index column, auto vectors) FT_INLINE_LAMBDA {
+      constexpr int kVectors = decltype(vectors)::value;
+      Vec sums[kVectors] = {};
+      for (Index e = 0; e < call_.width(); ++e) {
+        FT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Vec gap = load(turned_[e] + column + v * kLanes) - point[e];
+          sums[v] += gap * gap;
+        }
+      }
+      FT_UNROLL for (int v = 0; v < kVectors; ++v) store(distances + column + v * kLanes, sums[v]);
+    });
   }
-  for (Index e = 0; count && e < k.width; e += kLanes)
-    store(mean + e, load(mean + e) / float(count));
-}
+
+  // Each centre that owns keys becomes their mean.
+  void average(Matrix centres) {
+    std::fill(sizes_.begin(), sizes_.end(), 0);
+    for (Index i = 0; i < count_; ++i) {
+      float* centre = centres[owners_[i]];
+      const bool first = !sizes_[owners_[i]]++;
+      for (Index e = 0; e < call_.width(); e += kLanes)
+        store(centre + e, load(keys_[i] + e) + (first ? Vec{} : load(centre + e)));
+    }
+    for (Index c = 0; c < call_.centres; ++c) {
+      for (Index e = 0; sizes_[c] && e < call_.width(); e += kLanes)
+        store(centres[c] + e, load(centres[c] + e) / float(sizes_[c]));
+    }
+  }
+
+ public:
+  explicit Summary(const Arguments& call)
+      : call_(call),
+        keys_(call.members.size[2], call.width()),
+        turned_(whole_vectors(call.width()), call.members.size[2]),
+        distances_(3, call.members.size[2]),
+        owners_(call.members.size[2]),
+        sizes_(call.centres) {}
+
+  void run(Index n, Index g, Index block, Matrix centres) {
+    count_ = 0;
+    for (Index slot = 0; slot < call_.members.size[2]; ++slot) {
+      const Index j = call_.members.at<Index>(n, block, slot);
+      if (j >= 0 && j < call_.k.size[1]) Rows::of_head(call_.k, n, g).read(j, keys_[count_++]);
+    }
+    if (!count_) return fill(centres, call_.centres, call_.width(), [](auto...) { return Vec{}; });
+    float *to_mean = distances_[0], *to_seeds = distances_[1], *to_latest = distances_[2];
+    transpose(turned_, keys_, count_, call_.width());
+    std::fill(owners_.begin(), owners_.end(), 0);
+    average(centres);
+    measure(centres[0], to_mean);
+    std::fill_n(to_seeds, count_, kInfinity);
+    for (Index c = 0; c < call_.centres; ++c) {
+      Index seed = 0;
+      float farthest = 0;
+      for (Index i = 0; i < count_; ++i) {
+        const float distance = std::min(to_mean[i], to_seeds[i]);
+        if (distance > farthest) farthest = distance, seed = i;
+      }
+      std::copy_n(keys_[seed], whole_vectors(call_.width()), centres[c]);
+      measure(centres[c], to_latest);
+      for (Index i = 0; i < count_; ++i) {
+        owners_[i] = to_latest[i] < to_seeds[i] ? c : owners_[i];
+        to_seeds[i] = std::min(to_seeds[i], to_latest[i]);
+      }
+    }
+    average(centres);
+  }
+};
 
 class Choice {
   const Arguments& call_;
-  Buffer rows_, turned_, scores_;
+  Buffer rows_, turned_, products_, scores_;
   int32_t first_[kQueries], own_[kQueries], last_[kQueries];
+
+  // Each block's best product with each query. A NaN counts as infinite.
+  void score(Matrix centres, Index blocks, Index queries) {
+    const Index each = call_.centres;
+    for (Index start = 0; start < blocks; start += kBlocksAtOnce) {
+      const Index count = std::min(kBlocksAtOnce, blocks - start);
+      matmul(products_, kOverwrite, plain(centres.from(start * each, 0)), turned_,
+             {count * each, whole_vectors(queries), call_.width()});
+      fill(scores_.from(start, 0), count, queries, [&](Index b, Index lane) {
+        Vec best = splat(-kInfinity);
+        for (Index c = 0; c < each; ++c) {
+          const Vec product = load(products_[b * each + c] + lane);
+          best = product == product ? max(best, product) : splat(kInfinity);
+        }
+        return best;
+      });
+    }
+  }
 
   // In each lane a rank that just enough blocks reach, or else the highest that enough do.
   Ints threshold(Index lane, Index blocks, int32_t wanted) const {
@@ -96,9 +176,10 @@ class Choice {
       : call_(call),
         rows_(kQueries, call.width()),
         turned_(whole_vectors(call.width()), kQueries),
+        products_(kBlocksAtOnce * call.centres, kQueries),
         scores_(call.blocks(), kQueries) {}
 
-  void run(Index n, Index h, Index start, Matrix means) {
+  void run(Index n, Index h, Index start, Matrix centres) {
     const Index count = std::min(kQueries, call_.q.size[1] - start);
     Index low = call_.blocks(), high = -1;
     for (Index i = 0; i < kQueries; ++i) {
@@ -112,10 +193,7 @@ class Choice {
     const Index blocks = std::max<Index>(std::min(high + 1, call_.blocks()) - low, 0);
     transpose(turned_, Rows::of_head(call_.q, n, h).view(start, count, rows_), count,
               call_.width());
-    if (blocks) {
-      matmul(scores_, kOverwrite, plain(means.from(low, 0)), turned_,
-             {blocks, whole_vectors(count), call_.width()});
-    }
+    score(centres.from(low * call_.centres, 0), blocks, count);
     for (Index lane = 0; lane < count; lane += kLanes) {
       Index* best = &call_.best.at<Index>(n, h, start + lane);
       choose(lane, std::min<Index>(kLanes, count - lane), low, blocks, best);
@@ -128,11 +206,12 @@ void top_blocks(const Arguments& call) {
   const Index batch = call.q.size[0], heads = call.q.size[2], key_heads = call.k.size[2];
   const Index blocks = call.blocks(), tiles = ceil_div(call.q.size[1], kQueries);
   const Index threads = threads_for(double(call.k.bytes()) + call.q.bytes(), call.threads);
-  const Buffer means(batch * key_heads * blocks, call.width());
+  const Buffer centres(batch * key_heads * blocks * call.centres, call.width());
   run_tasks(batch * key_heads * blocks, threads, [&] {
-    return [&, row = Buffer(1, call.width())](Index task) {
+    return [&, summary = Summary(call)](Index task) mutable {
       const Index head = task / blocks;
-      average(call, head / key_heads, head % key_heads, task % blocks, means[task], row.data);
+      summary.run(head / key_heads, head % key_heads, task % blocks,
+                  centres.from(task * call.centres, 0));
     };
   });
   prepare_output(call.best);
@@ -140,7 +219,7 @@ void top_blocks(const Arguments& call) {
     return [&, choice = Choice(call)](Index task) mutable {
       const Index head = task / tiles, key_head = head / (heads / key_heads);
       choice.run(head / heads, head % heads, task % tiles * kQueries,
-                 means.from(key_head * blocks, 0));
+                 centres.from(key_head * blocks * call.centres, 0));
     };
   });
 }

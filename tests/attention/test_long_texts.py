@@ -1,5 +1,7 @@
 """Block-sparse attention, and a window with global tokens, against loops over the queries."""
 
+import math
+
 import pytest
 import torch
 from backends.native.harness import guarded
@@ -18,17 +20,28 @@ def qkv(batch, length, width=16):
     return [torch.randn(batch, length, heads, width, requires_grad=True) for heads in (4, 2, 2)]
 
 
+def centres(keys, count):
+    """Of one block and head."""
+    keys, seeds = keys.double(), []
+    for _ in range(count):
+        points = torch.stack([keys.mean(0), *seeds])
+        seeds.append(max(keys, key=lambda key: (points - key).norm(dim=1).min()))
+    owners = torch.stack([(keys - seed).norm(dim=1) for seed in seeds]).argmin(0)
+    return torch.stack([keys[owners == owner].mean(0) for owner in owners.unique()])
+
+
 def chosen(q, k, size, count, causal):
     """Bool (H, L, L) for one sequence without padding."""
     length, heads, _ = q.shape
-    means = [x.double().mean(0).repeat_interleave(2, 0) for x in k.split(size)]
-    scores = torch.einsum("lhe,bhe->hlb", q.double(), torch.stack(means)).tolist()
-    allowed, recent = torch.zeros(heads, length, len(means), dtype=torch.bool), max(count // 8, 1)
+    pieces, each, recent = k.split(size), min(math.ceil(size / 8), 8), max(count // 8, 1)
+    allowed = torch.zeros(heads, length, len(pieces), dtype=torch.bool)
     for h in range(heads):
+        products = [q[:, h].double() @ centres(x[:, h // 2], each).T for x in pieces]
+        scores = torch.stack([x.amax(1) for x in products], 1).tolist()
         for i in range(length):
             own = i // size
-            blocks = range(own + 1 if causal else len(means))
-            ranked = sorted((b != 0 and abs(b - own) > recent, -scores[h][i][b], b) for b in blocks)
+            blocks = range(own + 1 if causal else len(pieces))
+            ranked = sorted((b != 0 and abs(b - own) > recent, -scores[i][b], b) for b in blocks)
             allowed[h, i, [b for *_, b in ranked[:count]]] = True
     allowed = allowed.repeat_interleave(size, 2)[..., :length]
     return allowed.tril() if causal else allowed
@@ -46,7 +59,9 @@ def with_gradients(y, inputs):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize(("length", "size", "count", "width"), [(90, 5, 6, 7), (500, 70, 5, 16)])
+@pytest.mark.parametrize(
+    ("length", "size", "count", "width"), [(90, 5, 6, 7), (162, 20, 5, 7), (500, 70, 5, 16)]
+)
 def test_block_sparse(length, size, count, width, causal, kernels):
     inputs = qkv(1, length, width)
     expected = with_gradients(plainly(*(x[0] for x in inputs), size, count, causal)[None], inputs)
@@ -54,6 +69,17 @@ def test_block_sparse(length, size, count, width, causal, kernels):
         y = softmax_attention(*inputs, causal=causal, blocks=(size, count))
         assert_close(with_gradients(y, inputs), expected, atol=2e-5, rtol=1e-4)
     assert ran == ([] if kernels == "portable" else ["top_blocks", "softmax", "softmax_backward"])
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_one_key_among_many_is_found(spoilt, kernels):
+    """The mean of its block points away from the query."""
+    q, k, v = torch.zeros(1, 1, 1, 16), *torch.randn(2, 1, 2048, 1, 16)
+    q[..., 0] = 12
+    k[:, 640:704, :, 0] -= 1
+    k[0, 660, 0, 0] = torch.nan if spoilt else 12
+    y = softmax_attention(q, k, v, causal=True, offset=2047, blocks=(64, 4))
+    assert y.isnan().all() if spoilt else torch.allclose(y, v[:, 660], atol=1e-5)
 
 
 def test_a_text_of_several_parts_equals_the_portable_form():

@@ -36,7 +36,7 @@ _FORMULAS: dict[type, Any] = {
     calls.Softmax: _softmax,
     calls.Scan: _scan,
     calls.TopKeys: lambda call, _: 2 * call.q.numel() * call.k.shape[1],
-    calls.TopBlocks: lambda call, _: 2 * call.q.numel() * call.members.shape[1],
+    calls.TopBlocks: lambda call, _: 2 * call.q.numel() * call.members.shape[1] * call.centres,
     calls.Int8Linear: lambda call, _: 2 * call.x.numel() * call.outputs,
     calls.HashBits: lambda call, _: 2 * call.x.numel() * call.planes.shape[0],
 }

@@ -12,9 +12,9 @@ from .full_attention import ExactSoftmax
 class BlockSparseAttention(ExactSoftmax, name="block-sparse"):
     """Exact softmax over `n_blocks` blocks of `block_size` keys. It needs no training.
 
-    A query takes its own block, the first, the n_blocks // 8 most recent, and those whose mean key
-    it scores highest. Each query chooses for itself, so no later token has a say. A text of at
-    most `n_blocks` blocks gets exactly FullAttention, whose other options it has.
+    A query takes its own block, the first, the n_blocks // 8 most recent, and those with the cluster
+    of keys that it scores highest. Each query chooses for itself, so no later token has a say. A
+    text of at most `n_blocks` blocks gets exactly FullAttention, whose other options it has.
 
         n_blocks = 4:    1 1 1 1 . . .
                          1 . 1 1 1 . .
@@ -25,7 +25,7 @@ class BlockSparseAttention(ExactSoftmax, name="block-sparse"):
     def __init__(
         self,
         block_size: int = 64,
-        n_blocks: int = 24,
+        n_blocks: int = 20,
         softmax_temp: float | None = None,
         attention_dropout: float = 0.1,
         event_dispatcher: str | EventDispatcher = "",

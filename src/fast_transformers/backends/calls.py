@@ -262,13 +262,18 @@ class TopBlocks(NamedTuple):
     """Result: int64 (N,H,L,top), blocks between a query's first and last, in any order, or -1.
 
     The first block, and those within `recent` of its own, go before the rest. Those are ranked by
-    q · the mean of their keys. Ties go to the earlier block.
+    the highest q · c over their `centres`. Ties go to the earlier block.
+
+    A block's mean alone would hide the one key that a query looks for. So seeds are picked in
+    turn, each the key farthest from that mean and from the seeds so far. A centre c is the mean of
+    the keys that are nearest to one seed, or that seed if there are none.
     """
 
     q: Tensor  # (N,L,H,E)
     k: Tensor  # (N,S,G,E)
     members: Tensor  # int64 (N,C,K): the positions of each block's keys, or -1
     spans: Tensor  # int64 (N,L,3): each query's first, own and last block
+    centres: int
     recent: int
     top: int
 

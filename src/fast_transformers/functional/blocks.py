@@ -35,7 +35,9 @@ def with_blocks(call: calls.Softmax, blocks: Any, offset: int) -> calls.Softmax:
         spans = spans[..., [0, 1, 1]]
     recent = max(count // 8, int(count > 2))
     q = -q.detach() if call.scale < 0 else q.detach()
-    (best,) = _operators.top_blocks(calls.TopBlocks(q, k.detach(), members, spans, recent, count))
+    centres = min(-(-size // 8), 8)  # Fewer than 8 for 64 keys lose pass keys.
+    choice = calls.TopBlocks(q, k.detach(), members, spans, centres, recent, count)
+    (best,) = _operators.top_blocks(choice)
     return call._replace(groups=best, indices=members[:, None].expand(-1, q.shape[2], -1, -1))
 
 

@@ -25,18 +25,39 @@ def top_keys(call: TopKeys) -> tuple[Tensor]:
     return (torch.cat(pieces, 2),)
 
 
+def _centres(call: TopBlocks) -> Tensor:
+    """(N, C, G, centres, E)."""
+    members, real = call.members, (call.members >= 0)[:, :, None, :, None]
+    keys = call.k.take_along_dim(members.clamp(min=0).flatten(1)[..., None, None], 1)
+    keys = keys.unflatten(1, members.shape[1:]).transpose(2, 3).where(real, 0)
+    keys = keys.to(accumulation_dtype(keys.dtype))
+
+    def mean(owned: Tensor) -> Tensor:
+        return keys.where(owned, 0).sum(3, True) / owned.sum(3, True).clamp(min=1)
+
+    def distances(point: Tensor) -> Tensor:
+        return (keys - point).square().sum(4, True).where(real, -1)
+
+    seeds, to_seeds, uncovered = [], [], distances(mean(real))
+    for _ in range(call.centres):
+        seeds.append(keys.take_along_dim(uncovered.argmax(3, True), 3))
+        to_seeds.append(distances(seeds[-1]))
+        uncovered = uncovered.minimum(to_seeds[-1])
+    owners = torch.stack(to_seeds).argmin(0).where(real, -1)
+    return torch.cat(
+        [mean(owners == c).where((owners == c).any(3, True), x) for c, x in enumerate(seeds)], 3
+    )
+
+
 def top_blocks(call: TopBlocks) -> tuple[Tensor]:
-    q, k, members = call.q, call.k, call.members
-    wide, real = accumulation_dtype(q.dtype), (members >= 0)[..., None, None]
-    keys = k.take_along_dim(members.clamp(min=0).flatten(1)[..., None, None], 1)
-    sums = keys.unflatten(1, members.shape[1:]).where(real, 0).sum(2, dtype=wide)
-    means = (sums / real.sum(2).clamp(min=1)).repeat_interleave(q.shape[2] // k.shape[2], 2)
+    q, members, wide = call.q, call.members, accumulation_dtype(call.q.dtype)
+    centres = _centres(call).repeat_interleave(q.shape[2] // call.k.shape[2], 2)
     numbers, pieces = torch.arange(members.shape[1], device=q.device), []
-    step = max(1, devices.budget(q, _CPU_DISTANCES) // max(1, means.shape[:3].numel()))
+    step = max(1, devices.budget(q, _CPU_DISTANCES) // max(1, centres.shape[:4].numel()))
     for rows, spans in zip(q.split(step, 1), call.spans.split(step, 1), strict=True):
         first, own, last = spans[:, None].split(1, 3)
         with without_autocast(q):
-            scores = torch.einsum("nlhe,nche->nhlc", rows.to(wide), means)
+            scores = torch.einsum("nlhe,nchre->nhlcr", rows.to(wide), centres).amax(4)
         forced = (numbers == first) | ((numbers - own).abs() <= call.recent)
         scores = scores.nan_to_num(torch.finfo(wide).max).where(~forced, torch.inf)
         scores = scores.where((numbers >= first) & (numbers <= last), -torch.inf)
