@@ -19,11 +19,8 @@ from rich.table import Table
 Timer = Callable[[], float]
 
 
-def fma_limit(threads: int) -> float:
-    """Float32 operations per second when every thread does nothing but multiply-adds.
-
-    It is a median of runs about as long as a row's, since it divides such a median.
-    """
+def fma_timer(threads: int) -> Timer:
+    """Seconds per float32 operation when every thread does nothing but multiply-adds."""
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("fma_limit.cpp"), f"{folder}/limit.so"
         flags = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
@@ -34,12 +31,14 @@ def fma_limit(threads: int) -> float:
     def burst(_: int) -> float:
         return float(loop(50_000_000, ctypes.byref(ctypes.c_float(0))))
 
-    rates = []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(15):
+    def timer() -> float:
+        time.sleep(0.1)  # The threads of the side before spin for a while after their last task.
+        with ThreadPoolExecutor(threads) as pool:
             start = time.perf_counter()
-            rates.append(sum(pool.map(burst, range(threads))) / (time.perf_counter() - start))
-    return statistics.median(rates)
+            operations = sum(pool.map(burst, range(threads)))
+            return (time.perf_counter() - start) / operations
+
+    return timer
 
 
 def in_turns(timers: Sequence[Timer], rounds: int, patience: float = 10) -> list[float]:

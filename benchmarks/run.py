@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from machine import fma_limit, in_turns, print_table
+from machine import Timer, fma_timer, in_turns, print_table
 from works import ORIGINAL, Row, Side, agree
 
 ROOT = Path(__file__).parent.parent
@@ -57,7 +57,7 @@ class Contender:
         return self.process.submit(_measure, quantity).result()
 
 
-def compare(row: Row, args: argparse.Namespace, limit: float) -> list[list[str]]:
+def compare(row: Row, args: argparse.Namespace, limit: Timer) -> list[list[str]]:
     """The lines of one row."""
     ours = Contender(row.ours, args.threads)
     peers, libraries = {}, {ORIGINAL: args.original}
@@ -68,11 +68,13 @@ def compare(row: Row, args: argparse.Namespace, limit: float) -> list[list[str]]
     for name, peer in peers.items() if row.same_result else ():
         agree(f"{row.name} against {name}", ours.results, peer.results)
     sides = [ours, *peers.values()]
-    ours_time, *times = in_turns([partial(x.measure, "seconds") for x in sides], args.rounds)
+    # The limit takes its turn too, since on a shared host it moves by a third within minutes.
+    timers = [limit, *(partial(x.measure, "seconds") for x in sides)]
+    per_operation, ours_time, *times = in_turns(timers, args.rounds)
     ours_peak, *peaks = (x.measure("peak_bytes") for x in sides)
     for side in sides:
         side.process.shutdown()
-    share = f"{row.operations / ours_time / limit:.0%}" if row.operations else ""
+    share = f"{row.operations * per_operation / ours_time:.0%}" if row.operations else ""
     cells = [row.name, _milliseconds(ours_time), _mebibytes(ours_peak), share]
     if not peers:
         return [[*cells, "not installed"]]
@@ -113,10 +115,10 @@ def main() -> None:
     if reason := native.unavailable():
         raise SystemExit(f"The native back end is unavailable: {reason}.")
 
-    limit = fma_limit(args.threads)
+    limit = fma_timer(args.threads)
     title = (
         f"torch {torch.__version__}, {native.instruction_set()}, {args.threads} threads, "
-        f"FMA limit {limit / 1e9:.0f} GFLOP/s"
+        f"FMA limit {1e-9 / in_turns([limit], 5)[0]:.0f} GFLOP/s"
     )
     columns = "Work", "ms", "MiB", "Of limit", "Peer", "Its ms", "Its MiB", "Ratio"
     print_table(title, columns, partial(compare, args=args, limit=limit), rows)
