@@ -25,7 +25,7 @@ def measured(name, model, held_out, length):
     cache, times = PromptCache(), [time.perf_counter()]
     times += [time.perf_counter() for _ in model.stream([held_out], NEW_TOKENS)]
     model.generate([held_out], 1, cache=cache)
-    speed = (NEW_TOKENS - 1) / (times[-1] - times[1])
+    speed = 1 / torch.tensor(times[1:], dtype=torch.float64).diff().median()
     figures = torch.stack(losses).mean().exp(), cache.nbytes / 2**20, times[1] - times[0], speed
     return [name, *(f"{x:.2f}" for x in figures)]
 

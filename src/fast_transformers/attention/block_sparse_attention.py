@@ -12,9 +12,9 @@ from .full_attention import ExactSoftmax
 class BlockSparseAttention(ExactSoftmax, name="block-sparse"):
     """Exact softmax over `n_blocks` blocks of `block_size` keys. It needs no training.
 
-    A query takes its own block, the first, the n_blocks // 8 most recent, and those with the cluster
-    of keys that it scores highest. Each query chooses for itself, so no later token has a say. A
-    text of at most `n_blocks` blocks gets exactly FullAttention, whose other options it has.
+    A query takes its own block, the first, the n_blocks // 8 most recent, and those that hold the
+    clusters of keys that it scores highest. Each query chooses for itself, so no later token has a
+    say. A text of at most `n_blocks` blocks gets exactly FullAttention, whose other options it has.
 
         n_blocks = 4:    1 1 1 1 . . .
                          1 . 1 1 1 . .
