@@ -28,7 +28,7 @@ def top_keys(call: TopKeys) -> tuple[Tensor]:
 def _centres(call: TopBlocks) -> Tensor:
     """(N, C, G, centres, E)."""
     members, real = call.members, (call.members >= 0)[:, :, None, :, None]
-    keys = call.k.take_along_dim(members.clamp(min=0).flatten(1)[..., None, None], 1)
+    keys: Tensor = call.k.take_along_dim(members.clamp(min=0).flatten(1)[..., None, None], 1)
     keys = keys.unflatten(1, members.shape[1:]).transpose(2, 3).where(real, 0)
     keys = keys.to(accumulation_dtype(keys.dtype))
 
