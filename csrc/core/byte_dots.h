@@ -72,12 +72,17 @@ struct FusedDots {
 };
 #elif defined(__aarch64__)
 #define FT_BYTE_DOTS
+#if defined(__clang__) || defined(__ARM_FEATURE_DOTPROD)
+#define FT_ALLOW_SDOT ".arch_extension dotprod\n"
+#else  // GNU's assembler knows the extension only from Armv8.2 on.
+#define FT_ALLOW_SDOT ".arch armv8.2-a+dotprod\n"
+#endif
 struct FusedDots {
   static constexpr bool kKeepsOffset = false;
   static constexpr int kLines = 1, kRows = 5;
 
   static FT_INLINE Bits add(Bits sum, const Bits* stored, const int8_t* x, Index) {
-    asm(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b"
+    asm(FT_ALLOW_SDOT "sdot %0.4s, %1.16b, %2.16b"
         : "+w"(sum)
         : "w"(*stored ^ 0x80808080), "w"(in_every_lane(x)));
     return sum;

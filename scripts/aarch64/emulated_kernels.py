@@ -46,6 +46,10 @@ class Emulator:
                 offset = storages[address][0] + argument.data_ptr() - address
                 fields = struct.pack("=Q", offset) + fields[8:]
                 pointer_fields += struct.pack("=Q", len(packed) // 8)
+            elif name == "turns" and given["cos"] is None:  # A bare address of doubles.
+                fields, size = struct.pack("=Q", len(memory)), 8 * given["half"]
+                memory += ctypes.string_at(argument, size) + bytes(-size % CACHE_LINE)
+                pointer_fields += struct.pack("=Q", len(packed) // 8)
             packed += fields
 
         for part in (f"ft_{kernel}\0".encode(), packed, pointer_fields, memory):
@@ -65,6 +69,7 @@ def exported_kernels():
 
 emulator = Emulator()
 _library.Build.run = lambda build, kernel, /, **given: emulator.run(build.layout(kernel), given)
+_library.Build.has_byte_dots = True  # qemu's default processor has them.
 Program.is_current = lambda program: False
 _library.supported_builds = lambda: ("baseline",)
 
