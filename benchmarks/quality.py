@@ -90,8 +90,8 @@ def _plot(points: list[Any], path: Path) -> None:
 
 def pass_key(args: Any) -> Lines:
     model, tokenizer, tokens = _smollm2(args)
-    for name, options in ("full", {}), ("block-sparse", {}):
-        swap_attention(model, name, **options)
+    for name in "full", "block-sparse":
+        swap_attention(model, name)
         found = 0
         for depth in range(10):
             key = str(random.Random(depth).randrange(10_000, 100_000))
@@ -103,10 +103,7 @@ def pass_key(args: Any) -> Lines:
             place = int(len(hay) * (depth + 0.5) / 10)
             (answer,) = model.generate([hay[:place] + needle + hay[place:] + question], 8)
             found += key in tokenizer.decode(answer)
-        yield [
-            f"{_label(name, options)}, a pass key in 4,096 tokens",
-            f"found at {found} of 10 depths",
-        ]
+        yield [f"{name}, a pass key in 4,096 tokens", f"found at {found} of 10 depths"]
 
 
 def stream(args: Any) -> Lines:

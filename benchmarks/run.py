@@ -68,13 +68,13 @@ def compare(row: Row, args: argparse.Namespace, limit: Timer) -> list[list[str]]
     for name, peer in peers.items() if row.same_result else ():
         agree(f"{row.name} against {name}", ours.results, peer.results)
     sides = [ours, *peers.values()]
+    timers = [partial(x.measure, "seconds") for x in sides]
     # The limit takes its turn too, since on a shared host it moves by a third within minutes.
-    timers = [limit, *(partial(x.measure, "seconds") for x in sides)]
-    per_operation, ours_time, *times = in_turns(timers, args.rounds)
+    ours_time, *times = in_turns([*timers, limit] if row.operations else timers, args.rounds)
+    share = f"{row.operations * times.pop() / ours_time:.0%}" if row.operations else ""
     ours_peak, *peaks = (x.measure("peak_bytes") for x in sides)
     for side in sides:
         side.process.shutdown()
-    share = f"{row.operations * per_operation / ours_time:.0%}" if row.operations else ""
     cells = [row.name, _milliseconds(ours_time), _mebibytes(ours_peak), share]
     if not peers:
         return [[*cells, "not installed"]]
