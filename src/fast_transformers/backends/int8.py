@@ -25,6 +25,13 @@ def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int, int]:
     return -(-outputs // 16), -(-inputs // 64) * 16 + 1, 16, 4
 
 
+def upgraded(packed: Tensor, shape: tuple[int, int]) -> Tensor:
+    """A weight (outputs, inputs) that any release packed, in today's format."""
+    if packed.dtype is not torch.uint8 or packed.shape != packed_shape(*shape):
+        raise ValueError(f"{tuple(packed.shape)} of {packed.dtype} is no int8 form of {shape}.")
+    return packed
+
+
 def mixed_together(depth: int) -> int:
     return min(depth & -depth, 256)
 
