@@ -131,6 +131,7 @@ class BaseMask:
                 require(
                     agree.all() | (self._origin("_held_lengths") is not None),
                     "its lengths contradict bool_matrix.",
+                    reading.MatrixError,
                 )
             others.append(
                 ("lengths", from_bools("additive_matrix", allowed.where(agree[..., None], rows)))

@@ -6,21 +6,24 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._masks.reading import FLOAT_MATRICES, Reading, as_bias
+from .._masks.reading import FLOAT_MATRICES, MatrixError, Reading, as_bias
 from .._support.values import MaskError, require
 from ..masking import BaseMask, FullMask, LengthMask, _BiasMask, _UnspecifiedMask
 
 MaskLike: TypeAlias = BaseMask | Tensor | None
+
+_PADDING = (
+    "an (N, L) tensor with 1 or True for a real token and 0 for padding, or a mask object, such as "
+    "LengthMask(lengths)."
+)
 
 
 def read(mask: Any, name: str) -> Reading:
     """What the argument of this name says now."""
     try:
         return _as_mask(mask, name)._read()
-    except MaskError as error:
-        if str(error).startswith("its "):
-            raise MaskError(f"{name} cannot be applied: {error}") from None
-        raise
+    except MatrixError as error:
+        raise MaskError(f"{name} cannot be applied: {error}") from None
 
 
 def without_bias(found: Reading, name: str, attention: object = None) -> Reading:
@@ -37,22 +40,45 @@ def without_bias(found: Reading, name: str, attention: object = None) -> Reading
 
 def _as_mask(mask: Any, name: str) -> BaseMask:
     """A mask object for one, for a bare tensor, or for an object with some of the matrices."""
-    takes_floats = "length" not in name
+    is_padding = "length" in name
     if isinstance(mask, BaseMask):
         return mask
     if isinstance(mask, Tensor):
         if mask.dtype == torch.bool:
             return FullMask(mask)
-        if takes_floats and mask.is_floating_point():
+        if is_padding:
+            return FullMask(_real_tokens(mask, name))
+        if mask.is_floating_point():
             return _BiasMask(mask)
     elif (copy := _copy_of_foreign(mask)) is not None:
         return copy
     came = f"a {mask.dtype} tensor" if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
-    bias = ", a float tensor (added to the scores)" if takes_floats else ""
+    if is_padding:
+        raise MaskError(f"{name} is {came}, but must be {_PADDING}")
     raise MaskError(
-        f"{name} is {came}, but must be a bool tensor (True may attend){bias} or a mask object, "
-        "such as LengthMask(lengths)."
+        f"{name} is {came}, but must be a bool tensor (True may attend), a float tensor (added to "
+        "the scores) or a mask object. For padding, pass it as length_mask."
     )
+
+
+def _real_tokens(mask: Tensor, name: str) -> Tensor:
+    """A tokenizer's zeros and ones as bool. Whatever could be lengths or a bias is refused."""
+    if mask.dim() != 2:
+        came = f"a {mask.dtype} tensor of {tuple(mask.shape)}"
+        raise MaskError(f"{name} is {came}, but must be {_PADDING}")
+    if mask.requires_grad:
+        raise MaskError(f"{name} requires a gradient, but would get none. Detach it.")
+    real = mask == 1
+    if mask.is_meta:
+        return real
+    require((real | (mask == 0)).all(), f"{name} holds other numbers, but must be {_PADDING}")
+    if mask.is_floating_point() and mask.numel():
+        require(
+            real.any(),
+            f"{name} holds only float zeros, which as a bias would hide nothing and as a "
+            "tokenizer's mask everything. Pass a bool tensor, True for the real tokens.",
+        )
+    return real
 
 
 def _copy_of_foreign(foreign: object) -> BaseMask | None:

@@ -15,6 +15,10 @@ FINITE_BLOCK = -1e24
 _NO_WEIGHT = -80.0  # Two biases below this agree: exp() of either is lost in float32.
 
 
+class MatrixError(MaskError):
+    """A fault among a mask's own matrices. The mask does not know which argument it is."""
+
+
 class Reading(NamedTuple):
     """It holds `allowed`, or else the `lengths` of its rows, or else nothing but its `kind`."""
 
@@ -88,13 +92,13 @@ def from_bools(name: str, allowed: Tensor) -> Tensor:
 def as_bias(name: str, matrix: Tensor) -> Tensor:
     """One of FLOAT_MATRICES as a bias. A weight w is the bias log w."""
     if not isinstance(matrix, Tensor) or (matrix.dtype == torch.bool and name != "float_matrix"):
-        raise MaskError(f"its {name} must be a float tensor.")
+        raise MatrixError(f"its {name} must be a float tensor.")
     matrix = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
     if name == "additive_matrix":
         return matrix
     if name == "additive_matrix_finite":
         return matrix.masked_fill(matrix < FINITE_BLOCK / 2, -torch.inf)
-    require(~(matrix < 0).any(), "its float_matrix holds a negative weight.")
+    require(~(matrix < 0).any(), "its float_matrix holds a negative weight.", MatrixError)
     return matrix.where(matrix != 0, 1).log().masked_fill(matrix == 0, -torch.inf)
 
 
@@ -104,7 +108,7 @@ def decide(allowed: Tensor, built: Reading | None, others: Sequence[tuple[str, T
     `built` is what the constructor made. Later edits do not reach the result.
     """
     if not isinstance(allowed, Tensor) or allowed.dtype != torch.bool:
-        raise MaskError("its bool_matrix must be a bool tensor.")
+        raise MatrixError("its bool_matrix must be a bool tensor.")
     bias, is_decided = None, allowed.new_zeros(())
     for name, other in others:
         other = sent(other, allowed.device)
@@ -116,13 +120,13 @@ def decide(allowed: Tensor, built: Reading | None, others: Sequence[tuple[str, T
         if built is not None and built.shape == allowed.shape:
             closed = _lined_up(sent(built.matrix(), allowed.device) & ~allowed, other, name)
             reopened = (closed & (other > _NO_WEIGHT)).any()
-            require(~reopened, f"its bool_matrix blocks what its {name} allows.")
+            require(~reopened, f"its bool_matrix blocks what its {name} allows.", MatrixError)
         bias = plain if bias is None else _lined_up(bias, other, name)
         agree = ((bias - other).abs() <= 1e-4 * (1 + other.abs().clamp(max=1e30))) | (
             bias.maximum(other) < _NO_WEIGHT
         )
         problem = f"its {name} and another of its matrices were both changed, and disagree."
-        require(agree.all() | ~(is_changed & is_decided), problem)
+        require(agree.all() | ~(is_changed & is_decided), problem, MatrixError)
         bias, is_decided = other.where(is_changed, bias), is_decided | is_changed
     if bias is None:
         return of_matrix(allowed.clone())
@@ -135,7 +139,7 @@ def _lined_up(matrix: Tensor, other: Tensor, name: str) -> Tensor:
     matrix = matrix[:, None] if matrix.dim() == 3 and other.dim() == 4 else matrix
     for i in range(-min(matrix.dim(), other.dim()), 0):
         if matrix.shape[i] != other.shape[i] and matrix.shape[i] != 1 and other.shape[i] != 1:
-            raise MaskError(
+            raise MatrixError(
                 f"its {name} is {tuple(other.shape)}, but its shape {tuple(matrix.shape)}."
             )
     return matrix
