@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from .._support.torch_internals.tensors import ordinary
 
 _BLOCK = 256  # Rows of a mask that are held at a time.
+_HIDING = -9984.0  # The mildest bias that people write for "hidden": −10,000, in bfloat16.
 
 
 class Pattern(NamedTuple):
@@ -55,6 +56,15 @@ def as_bools(mask: Tensor, blocked: float = -torch.inf) -> Tensor:
         return mask
     allowed = mask == 0
     return allowed if (allowed | (mask <= blocked)).all() else mask
+
+
+def visible(mask: Tensor) -> Tensor:
+    """Bool: what a mask does not hide. A float one hides with −inf, or with −10,000 and below."""
+    if mask.dtype == torch.bool:
+        return mask
+    # A row that slopes down to there, as ALiBi does on a long text, holds a true bias.
+    slopes = ((mask > _HIDING) & (mask < _HIDING / 2)).any(-1, keepdim=True)
+    return ~((mask <= torch.finfo(mask.dtype).min) | ((mask <= _HIDING) & ~slopes))
 
 
 def find_pattern(

@@ -12,9 +12,10 @@ from .full_attention import ExactSoftmax
 class BlockSparseAttention(ExactSoftmax, name="block-sparse"):
     """Exact softmax over `n_blocks` blocks of `block_size` keys. It needs no training.
 
-    A query takes its own block, the first, the n_blocks // 8 most recent, and those that hold the
-    clusters of keys that it scores highest. Each query chooses for itself, so no later token has a
-    say. A text of at most `n_blocks` blocks gets exactly FullAttention, whose other options it has.
+    A query takes its own block, the first, the n_blocks // 8 most recent (at least one, from 3
+    blocks up), and those that hold the clusters of keys that it scores highest. Each query chooses
+    for itself, so no key that a mask hides has a say, nor under a causal mask a later token. A text
+    of at most `n_blocks` blocks gets exactly FullAttention, whose other options it has.
 
         n_blocks = 4:    1 1 1 1 . . .
                          1 . 1 1 1 . .

@@ -49,7 +49,7 @@ class ExactSoftmax(SoftmaxAttention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         options = self._score_options(q)
-        # Only full attention shows its weights, and only to somebody who is looking.
+        # Only a type without a window shows its weights, and only to somebody who is looking.
         if options["window"] is None and (
             self.event_dispatcher._wants(AttentionEvent, self) or not is_plain_dropout(self.dropout)
         ):

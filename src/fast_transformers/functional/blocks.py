@@ -7,9 +7,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import _operators
+from .._masks.pattern import boundaries, find_pattern, visible
 from .._support.options import whole_number
 from .._support.torch_internals.modes import step_recorder
+from .._support.torch_internals.tracing import is_eager
+from .._support.values import MaskError
 from ..backends import calls
+from .weights import repeat_heads
 
 
 def with_blocks(call: calls.Softmax, blocks: Any, offset: int) -> calls.Softmax:
@@ -19,16 +23,70 @@ def with_blocks(call: calls.Softmax, blocks: Any, offset: int) -> calls.Softmax:
     size, count = whole_number("block_size", blocks[0]), whole_number("n_blocks", blocks[1], 2)
     if call.first is not None:
         raise ValueError("blocks and window each choose the keys. Give only one of them.")
-    q, k, mask = call.q, call.k, call.mask
-    if k.shape[1] <= size * count:
+    if call.k.shape[1] <= size * count:
         if recorder := step_recorder():
             recorder.holds_up_to(size * count)
         return call
-    if mask is not None and mask.shape[2] != 1:
-        raise ValueError(
-            "attn_mask differs between queries, so hidden keys would sway the choice of blocks. "
-            "Pass None or a causal mask. For documents in one row, use cu_seqlens."
+    if call.mask is not None and call.mask.shape[2] != 1:
+        call = _as_structure(call, call.mask, offset)
+    batch, _, heads, _ = call.q.shape
+    choosing = call if call.mask is None else _without_hidden_keys(call, call.mask)
+    best, members = _choose(choosing, size, count, offset)
+    if choosing.q.shape[2] != heads:
+        best, members = (x.view(batch, heads, *x.shape[2:]) for x in (best, members))
+    return call._replace(groups=best, indices=members.expand(-1, heads, -1, -1))
+
+
+def _as_structure(call: calls.Softmax, mask: Tensor, offset: int) -> calls.Softmax:
+    """The call without a mask that says no more than causality, padding and packing can.
+
+    All queries share a block's summary, so a key cannot be left out of it for some of them.
+    """
+    allowed, found = visible(mask), None
+    only_hides = mask.dtype == torch.bool or not mask.requires_grad
+    if is_eager() and only_hides and (allowed is mask or not mask[allowed].any()):
+        allowed = allowed.expand(-1, -1, -1, call.k.shape[1])
+        allowed = allowed if call.last is None else allowed.tril(call.last)
+        if (allowed == allowed[:, :1]).all():
+            found = find_pattern(allowed[:, :1].contiguous(), offset)
+    can_pack = call.cu_seqlens is None and len(call.q) == 1
+    if found is None or found.window is not None or not (found.starts is None or can_pack):
+        raise MaskError(
+            "attn_mask differs between queries in more than causality and padding, so hidden keys "
+            "would sway the choice of blocks. For documents in one row, use cu_seqlens, and for a "
+            "window, local attention."
         )
+    return call._replace(
+        mask=None,
+        last=offset if found.causal else call.last,
+        key_mask=_both(call, found.key_mask),
+        cu_seqlens=call.cu_seqlens if found.starts is None else boundaries(found.starts),
+    )
+
+
+def _without_hidden_keys(call: calls.Softmax, mask: Tensor) -> calls.Softmax:
+    """For the choice alone: what a mask (N,H,1,S) hides is padding.
+
+    If the mask has an axis of heads, each head becomes a sample.
+    """
+    (batch, _, heads, _), allowed = call.q.shape, visible(mask)[:, :, 0]
+    if allowed.shape[1] == 1:
+        return call._replace(key_mask=_both(call, allowed[:, 0]))
+    allowed = allowed if call.key_mask is None else allowed & call.key_mask[:, None]
+    q, k = (repeat_heads(x, heads).transpose(1, 2).flatten(0, 1)[:, :, None] for x in call[:2])
+    return call._replace(q=q, k=k, key_mask=allowed.expand(batch, heads, k.shape[1]).flatten(0, 1))
+
+
+def _both(call: calls.Softmax, real: Tensor | None) -> Tensor | None:
+    """The call's key_mask, narrowed by another."""
+    if real is None:
+        return call.key_mask
+    return real.expand(call.k.shape[:2]) if call.key_mask is None else real & call.key_mask
+
+
+def _choose(call: calls.Softmax, size: int, count: int, offset: int) -> tuple[Tensor, Tensor]:
+    """Each query's blocks (N,H,L,count), and each block's keys (N,1,C,size)."""
+    q, k = call.q, call.k
     members, spans = _layout(call, size)
     spans = spans[:, (torch.arange(q.shape[1], device=q.device) + offset).clamp(0, k.shape[1] - 1)]
     if call.last is not None:
@@ -37,8 +95,7 @@ def with_blocks(call: calls.Softmax, blocks: Any, offset: int) -> calls.Softmax:
     q = -q.detach() if call.scale < 0 else q.detach()
     centres = min(-(-size // 8), 8)  # Fewer than 8 for 64 keys lose pass keys.
     choice = calls.TopBlocks(q, k.detach(), members, spans, centres, recent, count)
-    (best,) = _operators.top_blocks(choice)
-    return call._replace(groups=best, indices=members[:, None].expand(-1, q.shape[2], -1, -1))
+    return _operators.top_blocks(choice)[0], members[:, None]
 
 
 def _layout(call: calls.Softmax, size: int) -> tuple[Tensor, Tensor]:

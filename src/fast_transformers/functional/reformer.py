@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._masks.pattern import visible
 from .._support.autocast import without_autocast
 from .._support.torch_internals.tensors import unobserved
 from .checks import accumulation_dtype, checked_qkv, checked_scale, fold_scale
@@ -64,13 +65,17 @@ def reformer_attention(
     factor = checked_scale(factor, q)
     # Far below the scores at any scale, yet within float32.
     penalty = max(_SELF_PENALTY * max(abs(factor), 1.0), -1e38)
+    hashed = k
+    if mask is not None:  # Like padding, a key that no query may see must not move the chunks.
+        seen = visible(mask[None, None] if mask.dim() == 2 else mask).any(2)
+        hashed = k.detach().where(seen.mT[..., None], 0)
 
     def one_round() -> Tensor:
         return gathered_attention(
             q,
             k,
             v,
-            *_chunks(hash_buckets(k, bits), chunk_size),
+            *_chunks(hash_buckets(hashed, bits), chunk_size),
             causal=causal,
             key_mask=key_mask,
             mask=mask,
