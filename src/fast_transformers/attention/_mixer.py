@@ -39,6 +39,7 @@ class Mixer(GatedScan):
     """
 
     _takes_raw_heads = True
+    _gates_output = True
     _default_conv_size = 4
     _has_conv_bias = False
 

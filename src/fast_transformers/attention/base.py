@@ -37,6 +37,8 @@ class InnerAttention(Configured):
     positional = True
     #: It places and scales its queries and keys itself, so builders leave out rotary and qk_norm.
     _takes_raw_heads = False
+    #: It has a gate on its output, so a swap does not put that of the old attention around it.
+    _gates_output = False
     #: The biases from masks that it can apply. It refuses others.
     _biases: Biases = "any"
 

@@ -42,6 +42,7 @@ class GatedFullAttention(FullAttention):
         self.gate_projection = nn.Linear(model_dimensions, channels, bias)
 
     always_causal = property(lambda self: self._inner("always_causal", False))
+    can_be_causal = property(lambda self: self._inner("can_be_causal", True))
     grouped_heads = property(lambda self: self._inner("grouped_heads", True))
     _biases = property(lambda self: self._inner("_biases", "any"))
     _moves_tokens = property(lambda self: self._inner("_moves_tokens", False))
