@@ -41,14 +41,17 @@ def attend(
     needs_exact = wants_weights or scores.softcap is not None or scores.sinks is not None
     if needs_exact and not exact:
         what = "the attention weights" if wants_weights else "a soft cap or attention sinks"
-        raise ValueError(f'The model asks for {what}, which only "full" and "local" can give it.')
+        raise ValueError(
+            f'The model asks for {what}, which only "full", "local" and "block-sparse" can give it.'
+        )
     # Only the module's own forward tells listeners of its weights.
     exact = exact and (
         needs_exact or not attention.event_dispatcher._wants(AttentionEvent, attention)
     )
     scale, bias, slots = scores.scale, scores.bias, k.shape[1]
-    if not exact or attention.window() is not None or hasattr(attention, "n_blocks"):
-        pattern = simplified(pattern, q.shape[1], k.shape[1])
+    has_blocks = exact and hasattr(attention, "n_blocks")
+    if not exact or attention.window() is not None or has_blocks:
+        pattern = simplified(pattern, q.shape[1], k.shape[1], bands=has_blocks)
     mask = pattern.mask
     if bias is not None and mask is None:
         mask = bias
@@ -70,7 +73,7 @@ def attend(
     if mask is not None and mask.is_floating_point():
         raise ValueError(
             "The model adds a position bias or a float mask to its scores, "
-            'which only "full" and "local" attention can do.'
+            'which only "full", "local" and "block-sparse" attention can do.'
         )
     # Attentions assume 1/√E, so the queries carry any other scale.
     if scale is not None and not math.isclose(factor := scale * math.sqrt(q.shape[3]), 1):

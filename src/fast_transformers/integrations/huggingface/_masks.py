@@ -137,8 +137,11 @@ def allowed_by(mask: Tensor) -> Tensor:
     return mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask.bool()
 
 
-def simplified(pattern: Pattern, queries: int, keys: int) -> Pattern:
-    """A ready-made matrix as bool if all it does is block, and as structure if it is causal."""
+def simplified(pattern: Pattern, queries: int, keys: int, bands: bool = False) -> Pattern:
+    """A ready-made matrix as bool if all it does is block, and as structure if it is causal.
+
+    With `bands`, padding, a window and packed sequences become structure too.
+    """
     mask = pattern.mask
     if mask is None or not mask.numel():
         return pattern
@@ -148,6 +151,12 @@ def simplified(pattern: Pattern, queries: int, keys: int) -> Pattern:
         found = find_pattern(mask, None)
         if found is not None and found.causal and found.window is None and found.starts is None:
             return found._replace(starts=pattern.starts, own_keys=True)
+    if bands and mask.dtype == torch.bool and mask.shape[1:] == (1, 1, keys):
+        return pattern._replace(key_mask=mask[:, 0, 0], mask=None)
+    if bands and pattern.starts is None and mask.shape[1:] == (1, queries, keys):
+        found = find_pattern(mask, None if pattern.own_keys else pattern.offset)
+        if found is not None and (found.starts is None or len(mask) > 1):
+            return found._replace(window=found.window or pattern.window)
     return pattern._replace(mask=mask)
 
 

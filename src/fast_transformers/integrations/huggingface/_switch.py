@@ -15,8 +15,7 @@ from transformers import (
 
 from ..._routes.first_pass import FirstPass
 from ..._routes.route import Route, Routes
-from ..._support.names import names_in
-from ..._support.options import check_is_module
+from ..._support.options import check_is_module, flag
 from ..._support.torch_internals.tracing import inside_compiled_call, never_starts_a_graph
 from ...attention_registry import AttentionRegistry
 from ...builders import AttentionBuilder
@@ -25,7 +24,7 @@ from ._attention import wants_weights
 from ._masks import build_mask, read_pattern
 from ._mixers import Mixer, is_mixer
 from ._packing import is_hybrid, packing_route
-from ._table import INTERFACE
+from ._reach import asks_the_interface, report_unreached
 
 _IMPLEMENTATION = "fast_transformers"
 # Arguments with which some models change what attention computes.
@@ -77,7 +76,9 @@ class _Choice:
         return self.attention
 
 
-def use_attention(model: _Model, name: str, **options: Any) -> _Model:
+def use_attention(
+    model: _Model, name: str, *, allow_partial: bool = False, **options: Any
+) -> _Model:
     """Switch a loaded transformers model to a registered attention, in place.
 
     Other models are left alone. `model.set_attn_implementation("sdpa")` switches back.
@@ -85,6 +86,7 @@ def use_attention(model: _Model, name: str, **options: Any) -> _Model:
     Args:
         model: A PreTrainedModel whose layers use transformers' AttentionInterface.
         name: Any type of AttentionBuilder that has no weights of its own.
+        allow_partial: Accept that layers which bypass the interface keep their attention.
         options: That builder's options. The head width, the scale of the scores and the dropout
             come from the model unless they are given here.
 
@@ -92,6 +94,7 @@ def use_attention(model: _Model, name: str, **options: Any) -> _Model:
         `model`.
     """
     check_is_module(model)
+    allow_partial = flag("allow_partial", allow_partial)
     modules = list(model.modules())
     models = [module for module in modules if isinstance(module, PreTrainedModel)]
     if not models:
@@ -109,12 +112,14 @@ def use_attention(model: _Model, name: str, **options: Any) -> _Model:
                 f"{type(part).__name__} does not use transformers' AttentionInterface, so its "
                 "attention cannot be switched."
             )
-    layers = list(filter(_asks_the_interface, modules))
+    layers = list(filter(asks_the_interface, modules))
     if not layers:
         raise ValueError(
             f"{type(model).__name__} has no attention layer that uses transformers' "
             "AttentionInterface, so nothing would change. For speed alone, call accelerate."
         )
+    if not allow_partial:
+        report_unreached(model, name, changes_results=name != "full" or bool(options))
     routes = Routes()  # They stay, and rest while the model is switched back.
     for layer in layers:
         if hasattr(layer, "config"):
@@ -140,12 +145,6 @@ def use_attention(model: _Model, name: str, **options: Any) -> _Model:
             choice.in_encoder = type(part).__name__.endswith("Encoder") and not crosses
         part.set_attn_implementation(_IMPLEMENTATION)
     return model
-
-
-def _asks_the_interface(module: nn.Module) -> bool:
-    methods = (x for kind in type(module).__mro__[:-2] for x in vars(kind).values())
-    is_model = isinstance(module, PreTrainedModel)
-    return not is_model and any(inspect.isfunction(x) and INTERFACE in names_in(x) for x in methods)
 
 
 class _Repeatable(Route):
@@ -190,6 +189,13 @@ def _common_attention(name: str, options: dict[str, Any]) -> Any:
     )
 
 
+def _slides(layer: Any, extras: dict[str, Any]) -> bool:
+    """Some configs state a window that is longer than any text of their model."""
+    longest = getattr(getattr(layer, "config", None), "max_position_embeddings", None)
+    size = extras.get("sliding_window")
+    return size is not None and 0 < size < (longest or size + 1)
+
+
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -223,6 +229,9 @@ def _attention(
     if choice.in_encoder and pattern.key_mask is not None and q.shape[1] == k.shape[1]:
         pattern = pattern._replace(own_keys=True)
     attention = choice.prepared(q, module.training, dropout)
+    if hasattr(attention, "n_blocks") and _slides(module, extras):
+        # Its mask shows no window on a short text, nor over a cache that is cut to the window.
+        pattern = pattern._replace(window=pattern.window or (k.shape[1], k.shape[1]))
     scale = None if choice.options.get("softmax_temp") else scaling
     scores = Scores(scale, extras.get("softcap"), position_bias, extras.get("s_aux"))
     return attend(attention, q, k, v, pattern, scores, wants_weights(module, extras))
