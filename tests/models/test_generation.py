@@ -1,5 +1,7 @@
 import copy
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -97,6 +99,25 @@ def test_modes_neither_matter_nor_leak_from_an_unfinished_stream(model):
     model(torch.tensor([PROMPTS[0]])).sum().backward()
 
 
+def test_a_stream_that_is_unfinished_at_exit_ends_quietly():
+    program = """
+from fast_transformers.builders import TransformerEncoderBuilder as Builder
+from fast_transformers.models import LanguageModel
+streams = [LanguageModel(9, Builder.from_kwargs(n_layers=1).get()).stream([[1]]) for _ in "ab"]
+steps = [lambda x=x: next(x) for x in streams]  # A cycle keeps them until the very end.
+[step() for step in 3 * steps]
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert b"Traceback" not in done.stderr
+
+
+def test_closing_a_stream_leaves_the_grad_mode_alone(model):
+    next(stream := model.stream(PROMPTS))
+    with torch.no_grad():
+        stream.close()
+        assert not torch.is_grad_enabled()
+
+
 def test_the_twin_is_kept_unseen_and_follows_the_model(model, monkeypatch):
     made, make = [], _decoding.stepping_twin
     monkeypatch.setattr(_decoding, "stepping_twin", lambda *x: made.append(x[0]) or make(*x))
@@ -144,6 +165,9 @@ def test_nan_is_no_token(model, temperature):
         ({"temperature": float("nan")}, "temperature is nan"),
         ({"top_k": 0}, "top_k is 0"),
         ({"top_p": 1.5}, "top_p is 1.5"),
+        ({"min_p": -0.1}, "min_p is -0.1"),
+        ({"repetition_penalty": 0}, "repetition_penalty is 0"),
+        ({"repetition_penalty": "2"}, "repetition_penalty is '2'"),
         ({"stop_tokens": 2}, "stop_tokens is 2"),
         ({"stop_tokens": [-1]}, "stop_tokens holds an id outside"),
         ({"generator": 7}, "manual_seed"),

@@ -16,7 +16,6 @@ from fast_transformers import swap_attention
 from fast_transformers.builders import RecurrentEncoderBuilder, TransformerDecoderBuilder
 from fast_transformers.integrations.huggingface import use_attention
 from fast_transformers.models import LanguageModel, PromptCache, _loss
-from fast_transformers.models._prompt_cache import _digest
 from fast_transformers.models._readers import Stepper
 
 SWAPS = {
@@ -183,12 +182,6 @@ def test_a_cache_gives_the_tokens_of_a_fresh_call(types, cache_dtype):
         )
         if turn % 4 == 3:
             rng.choice([model.embedding, model.encoder.layers[0].linear2]).weight.data.neg_()
-
-
-def test_a_cache_sees_rows_swapped_through_data_in_a_large_weight():
-    weight = torch.randn(300, 100)
-    for changed in weight[[1, 0, *range(2, 300)]], -weight, weight.flip(0):
-        assert not all(map(torch.equal, _digest(weight), _digest(changed)))
 
 
 ORIGINAL = {"original_max_position_embeddings": 16}

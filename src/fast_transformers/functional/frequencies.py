@@ -8,14 +8,14 @@ from typing import Any
 from .._support.options import nearest_match, real
 from .._support.torch_internals.tracing import constant_when_compiling
 
-_ORIGINAL = "original_max_position_embeddings"
+ORIGINAL = "original_max_position_embeddings"
 #: For each `rope_type`, the keys that it needs, and those that it may have.
 KEYS: dict[str, tuple[list[str], list[str]]] = {
     "default": ([], []),
-    "linear": (["factor"], [_ORIGINAL]),
-    "llama3": (["factor", "low_freq_factor", "high_freq_factor", _ORIGINAL], []),
+    "linear": (["factor"], [ORIGINAL]),
+    "llama3": (["factor", "low_freq_factor", "high_freq_factor", ORIGINAL], []),
     "yarn": (
-        ["factor", _ORIGINAL],
+        ["factor", ORIGINAL],
         ["attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"],
     ),
 }
@@ -27,10 +27,14 @@ def checked_scaling(scaling: Any) -> dict[str, Any] | None:
         return None
     if not isinstance(scaling, Mapping):
         raise ValueError(f"rotary_scaling is {scaling!r}, but must be a dict with a rope_type.")
+    # To transformers a null is an absent key, and so is a beta of 0. A null `truncate` is false.
     given = {key: x for key, x in scaling.items() if x is not None}
+    given = {key: x for key, x in given.items() if x != 0 or key not in ("beta_fast", "beta_slow")}
     kind = given.pop("rope_type", given.pop("type", None))
     if not isinstance(kind, str) or kind not in KEYS:
         raise ValueError(f"rotary_scaling has the rope_type {kind!r}. {nearest_match(kind, KEYS)}")
+    if kind == "yarn" and "truncate" in scaling:
+        given["truncate"] = bool(scaling["truncate"])
     needed, optional = KEYS[kind]
     if wrong := [key for key in needed if key not in given]:
         raise ValueError(f"rotary_scaling lacks {wrong[0]}, which {kind} needs.")
@@ -67,7 +71,7 @@ def _frequencies(half: int, base: float, items: Any) -> tuple[tuple[float, ...],
     shares, gain = [1.0] * half, 1.0
     if scaling["rope_type"] == "llama3":  # Grattafiori et al. 2024
         low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-        shares = [1 - _ramp(scaling[_ORIGINAL] * x, low, high) for x in turns]
+        shares = [1 - _ramp(scaling[ORIGINAL] * x, low, high) for x in turns]
     elif scaling["rope_type"] == "yarn":  # Peng et al. 2023
         shares, gain = _yarn(half, base, scaling)
     slowed = (
@@ -82,7 +86,7 @@ def _ramp(x: float, low: float, high: float) -> float:
 
 def _yarn(half: int, base: float, scaling: dict[str, Any]) -> tuple[list[float], float]:
     def pair_that_turns(times: float) -> float:
-        return half * math.log(scaling[_ORIGINAL] / (times * math.tau)) / math.log(base)
+        return half * math.log(scaling[ORIGINAL] / (times * math.tau)) / math.log(base)
 
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(scaling["factor"], 1))

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+GENERATION_CONFIG = "generation_config.json"
 _INDEX = f"{WEIGHTS}.index.json"
 _ADAPTER = "adapter_config.json"
 

@@ -36,7 +36,7 @@ class Decoder:
         self._identity = object()  # For a cache, which must not keep the model alive.
 
     def versions(self) -> list[int | None]:
-        return list(map(version, self.guard.weights))
+        return list(map(version, self.guard.tensors))
 
     def readers(self, model: Any, texts: list[Tensor], request: Request) -> list[Reader]:
         """Together they read the texts, in order."""
@@ -54,23 +54,19 @@ class Decoder:
         return [Stepper(self.twin, [x], *options, y) for x, y in zip(texts, known, strict=True)]
 
 
-# As a decorator, it gives the caller's grad mode back at each yield.
-@torch.no_grad()
 def steps(model: Any, request: Request, watchful: bool) -> Iterator[Step]:
     """With `watchful`, a change to the model between two steps has the texts read again."""
     texts = [prompt.tolist() for prompt in request.prompts]
     device = next(iter(model._decoding().guard.weights or model.parameters())).device
     running, known = [True] * len(texts), None
     for _ in range(request.most_tokens if texts else 0):
-        if known is None or (watchful and known != ((now := model._decoding()), now.versions())):
-            decoder = model._decoding()
-            readers = decoder.readers(
-                model, [torch.tensor(x, device=device) for x in texts], request
-            )
-            known = decoder, decoder.versions()
-        shares = request.sampler.shares(len(texts), device)
-        parts = [shares] * len(readers) if shares is None or len(readers) == 1 else shares.split(1)
-        chosen = [x for reader, part in zip(readers, parts, strict=True) for x in reader.next(part)]
+        # Around no yield: the caller keeps its own mode, and a dropped stream has nothing to undo.
+        with torch.no_grad():
+            if known is None or (watchful and known != _condition(model)):
+                rows = [torch.tensor(text, device=device) for text in texts]
+                readers = model._decoding().readers(model, rows, request)
+                known = _condition(model)
+            chosen = _next_tokens(readers, request.sampler.shares(len(texts), device))
         for text, token in zip(texts, chosen, strict=True):
             text.append(token)
         step = [x if runs else None for x, runs in zip(chosen, running, strict=True)]
@@ -78,3 +74,14 @@ def steps(model: Any, request: Request, watchful: bool) -> Iterator[Step]:
         yield step
         if not any(running):
             return
+
+
+def _condition(model: Any) -> tuple[Decoder, list[int | None]]:
+    decoder = model._decoding()
+    return decoder, decoder.versions()
+
+
+def _next_tokens(readers: list[Reader], shares: Tensor | None) -> list[int]:
+    """There is one reader for all the texts, or one for each."""
+    parts = [shares] * len(readers) if shares is None or len(readers) == 1 else shares.split(1)
+    return [x for reader, part in zip(readers, parts, strict=True) for x in reader.next(part)]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._support.plain import runs_shipped_code
 from .._support.torch_internals.modules import has_hooks
 from ..attention import LocalAttention
-from . import _families
+from . import _families, _generation_config
 from ._checkpoint import optional
 from ._published_weights import published
 from ._rebuilding import parts
@@ -17,23 +17,27 @@ from ._rebuilding import parts
 _CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_5_text": "Qwen3_5"}
 # These change no logit: a language model is always causal, and runs in eval mode once loaded.
 _HARMLESS = {"event_dispatcher", "causal", "p", "inplace", "skip_padding", "stop_tokens"}
+_HARMLESS |= {"padding_idx", "trained_length"}
 _HARMLESS |= {"vocab_size", "n_kv_heads", "norm_eps"}  # The weights and the norms show these.
 
 
-def as_transformers(model: Any, base: type) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Its config and its weights. They are proved right by building the model from the config."""
+def as_transformers(
+    model: Any, base: type
+) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Any] | None]:
+    """Its config, weights and generation config. Building a model from the config proves it."""
     if type(model).forward is not base.forward:  # type: ignore[attr-defined]
         raise _refusal("The model", "has a forward of its own")
     layers = list(model.encoder.layers)
     if not layers:
         raise _refusal("encoder", "has no layers")
-    fields = _fields(model, layers)
-    config = optional("transformers").AutoConfig.for_model(**fields)
+    tokens, generation_config = _generation_config.published(model)
+    config = optional("transformers").AutoConfig.for_model(**tokens | _fields(model, layers))
     for path, reason in _differences(model, _families.build(base, config), ""):
         raise _refusal(path.rstrip(".") or "The model", reason)
     config.architectures = [f"{_CLASSES[config.model_type]}ForCausalLM"]
     config.dtype = model.embedding.weight.dtype
-    return config.to_diff_dict(), published(model, config.model_type == "qwen3_5_text")
+    weights = published(model, config.model_type == "qwen3_5_text")
+    return config.to_diff_dict(), weights, generation_config
 
 
 def _refusal(where: str, reason: str) -> ValueError:
@@ -76,8 +80,6 @@ def _fields(model: Any, layers: list[Any]) -> dict[str, Any]:
         "attention_bias": has_bias[1],
         "tie_word_embeddings": model._saved_options()["tie_embeddings"],
         "rope_parameters": rope,
-        "bos_token_id": None,
-        "eos_token_id": list(model.stop_tokens) or None,
     }
     if model.trained_length is not None:
         fields["max_position_embeddings"] = model.trained_length
@@ -117,7 +119,7 @@ def _differences(ours: Any, theirs: nn.Module, path: str) -> Iterator[tuple[str,
             a, b = ours.window()[0], theirs.window()[0]  # type: ignore[operator]
         if isinstance(a, nn.Module) and isinstance(b, nn.Module):
             yield from _differences(a, b, f"{path}{name}.")
-        elif name in _HARMLESS or name == "trained_length":
+        elif name in _HARMLESS:
             continue
         elif name in expected or isinstance(a, (nn.Module, Tensor)):
             a, b = (tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in (a, b))

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from .._layers.quantizing import quantize_layers
+from .._support.options import whole_number
 from ..attention import (
     AttentionLayer,
     FullAttention,
@@ -13,8 +14,9 @@ from ..attention import (
     GatedFullAttention,
     LocalAttention,
 )
-from ..functional.frequencies import KEYS
+from ..functional.frequencies import KEYS, ORIGINAL
 from ..transformers import TransformerEncoder, TransformerEncoderLayer
+from . import _generation_config
 from ._checkpoint import CONFIG, Checkpoint, optional
 from ._published_weights import fill
 
@@ -41,17 +43,14 @@ _ONLY: dict[str, list[Any]] = {
 
 
 def load(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype, quantize: bool) -> Any:
-    """A model of the class `kind`, with the checkpoint's weights and stop tokens."""
+    """A model of the class `kind`, with the checkpoint's weights, tokens and settings."""
     config = _text_config(checkpoint.config)
     tied = config.tie_word_embeddings or checkpoint.config.get("tie_word_embeddings", False)
     model = build(kind, config)
     model.trained_length = config.max_position_embeddings
+    _generation_config.read(model, checkpoint, config)
     finish = quantize_layers if quantize else id
     fill(model, checkpoint.read_weights(), dtype, tied, config.model_type == _QWEN3_5, finish)
-    stops = (checkpoint.read_json("generation_config.json") or {}).get("eos_token_id")
-    stops = config.eos_token_id if stops is None else stops
-    stops = stops if isinstance(stops, list) else [stops]
-    model.stop_tokens = tuple(x for x in stops if x in range(config.vocab_size))
     return model
 
 
@@ -60,7 +59,10 @@ def build(kind: Any, config: Any) -> Any:
     with torch.device("meta"):
         layers = [_layer(config, layer_type) for layer_type in _layer_types(config)]
         norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        return kind(config.vocab_size, TransformerEncoder(layers, norm))
+        model = kind(config.vocab_size, TransformerEncoder(layers, norm))
+    if config.pad_token_id in range(-config.vocab_size, config.vocab_size):
+        model.embedding.padding_idx = config.pad_token_id % config.vocab_size  # It is not trained.
+    return model
 
 
 def _require(field: str, value: Any, implemented: list[Any]) -> None:
@@ -81,6 +83,8 @@ def _text_config(fields: dict[str, Any]) -> Any:
     transformers, errors = optional("transformers"), optional("huggingface_hub.errors")
     try:
         config = transformers.AutoConfig.for_model(**fields).get_text_config()
+        # As its layers do: only now is an original length beside the scaling put into it.
+        config.standardize_rope_params()
     except (errors.StrictDataclassError, KeyError, TypeError, ArithmeticError) as error:
         raise ValueError(f"{CONFIG} is invalid: {error}") from error
     _require("text_config's model_type", config.model_type, [*_LAYER_TYPES])
@@ -88,7 +92,7 @@ def _text_config(fields: dict[str, Any]) -> Any:
     # Text has one position on all of Qwen3.5's three axes, so their sections change nothing.
     _require("rope_type of rope_scaling or rope_parameters", rope.get("rope_type"), list(KEYS))
     if config.model_type != _QWEN3_5:
-        _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
+        _require("partial_rotary_factor", rope.get("partial_rotary_factor"), [1, None])
     if "sliding_attention" not in _LAYER_TYPES[config.model_type]:
         _require("sliding_window", getattr(config, "sliding_window", None), [None])
     return config
@@ -122,6 +126,7 @@ def _softmax_attention(config: Any, layer_type: str) -> AttentionLayer:
     head_width = getattr(config, "head_dim", None) or width // heads
     bias = "qkv" if family == "qwen2" else config.attention_bias
     dropout = config.attention_dropout or 0.0
+    fraction = config.rope_parameters.get("partial_rotary_factor")
     attention: nn.Module
     if family == _QWEN3_5:
         attention = GatedFullAttention(width, heads * head_width, bool(bias), dropout)
@@ -143,7 +148,7 @@ def _softmax_attention(config: Any, layer_type: str) -> AttentionLayer:
         n_kv_heads=config.num_key_value_heads,
         rotary=True,
         rotary_base=config.rope_parameters["rope_theta"],
-        rotary_fraction=config.rope_parameters.get("partial_rotary_factor", 1.0),
+        rotary_fraction=1.0 if fraction is None else fraction,
         rotary_scaling=_scaling(config),
         causal=True,
         bias=bias,
@@ -157,11 +162,10 @@ def _scaling(config: Any) -> dict[str, Any] | None:
     if rope["rope_type"] == "default":
         return None
     needed, optional_keys = KEYS[rope["rope_type"]]
-    scaling = {key: rope.get(key) for key in ("rope_type", *needed, *optional_keys)}
-    if rope["rope_type"] == "yarn" and scaling["factor"] is None:
-        scaling["factor"] = (
-            config.max_position_embeddings / rope["original_max_position_embeddings"]
-        )
+    scaling = {key: rope[key] for key in ("rope_type", *needed, *optional_keys) if key in rope}
+    if rope["rope_type"] == "yarn" and rope.get("factor") is None:
+        original = whole_number(ORIGINAL, rope[ORIGINAL])
+        scaling["factor"] = config.max_position_embeddings / original
     return scaling
 
 

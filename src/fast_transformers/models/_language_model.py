@@ -39,9 +39,14 @@ class LanguageModel(nn.Module):
         stop_tokens: The tokens that end a text, as a checkpoint names them. They are saved with
             the model, and take effect when passed to `generate`.
         trained_length: The most positions that a checkpoint was made for, or None.
+        generation_config: A checkpoint's generation settings, as a dict under transformers' names,
+            or None. The commands start from them, but `generate` heeds only its arguments.
+        special_tokens: The fields of a checkpoint's config such as `bos_token_id`, or None.
     """
 
     trained_length: int | None = None
+    generation_config: dict[str, Any] | None = None
+    special_tokens: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -112,14 +117,15 @@ class LanguageModel(nn.Module):
         """The mean cross entropy, a scalar. It never holds all the logits, in training either.
 
         Each real token predicts the next real one of its own document. The first three arguments
-        are those of `forward`. If that is overridden or hooked, it runs, and does hold them.
+        are those of `forward`. If that is overridden or hooked, or the head is anything but a plain
+        Linear, `forward` runs on the whole batch, and does hold them.
 
         Args:
             targets: Integers (N, L): what each position predicts instead, or −100 for nothing.
         """
         tokens = token_ids(tokens, "tokens", 2)
         real = padding_mask(length_mask, tokens, "length_mask")
-        is_own = calls_own_forward(self, LanguageModel)
+        is_own = calls_own_forward(self, LanguageModel) and _loss.treats_rows_alone(self.head)
         given = {"length_mask": length_mask, "cu_seqlens": cu_seqlens}
         if is_own:
             x = self._encoded(tokens, length_mask, cu_seqlens)
@@ -141,6 +147,8 @@ class LanguageModel(nn.Module):
         stop_tokens: Iterable[int] = (),
         generator: torch.Generator | None = None,
         *,
+        repetition_penalty: float | None = None,
+        min_p: float | None = None,
         cache: PromptCache | None = None,
         cache_dtype: torch.dtype | None = None,
     ) -> list[list[int]]:
@@ -154,10 +162,13 @@ class LanguageModel(nn.Module):
             top_p: Of those, only from the fewest whose probabilities add up to this share.
             stop_tokens: A prompt's result ends with the first of these that it draws.
             generator: The source of the draws; by default torch's own.
+            repetition_penalty: Before all else, it divides the positive logits of the tokens in
+                a text, its prompt included, and multiplies the negative ones.
+            min_p: After all else, drop the tokens below this share of the largest probability.
             cache: Remembers what was read, so that the next call goes on from the start it shares.
             cache_dtype: torch.int8 rounds the keys and values of softmax layers to eight bits.
         """
-        sampler = Sampler(temperature, top_k, top_p, generator)
+        sampler = Sampler(temperature, top_k, top_p, generator, repetition_penalty, min_p)
         request = self._request(prompts, max_new_tokens, sampler, stop_tokens, cache, cache_dtype)
         results: list[list[int]] = [[] for _ in prompts]
         for step in steps(self, request, watchful=False):
@@ -176,11 +187,13 @@ class LanguageModel(nn.Module):
         stop_tokens: Iterable[int] = (),
         generator: torch.Generator | None = None,
         *,
+        repetition_penalty: float | None = None,
+        min_p: float | None = None,
         cache: PromptCache | None = None,
         cache_dtype: torch.dtype | None = None,
     ) -> Iterator[Step]:
         """`generate`, step by step: a list with a token per prompt, or None once it has stopped."""
-        sampler = Sampler(temperature, top_k, top_p, generator)
+        sampler = Sampler(temperature, top_k, top_p, generator, repetition_penalty, min_p)
         request = self._request(prompts, max_new_tokens, sampler, stop_tokens, cache, cache_dtype)
         return steps(self, request, watchful=True)
 
@@ -256,7 +269,8 @@ class LanguageModel(nn.Module):
 
         Args:
             format: With "transformers", a model that still is a Llama or a Qwen is written so that
-                transformers loads it. For any other, a ValueError names what is in the way.
+                transformers loads it, with its generation_config.json. For any other, a ValueError
+                names what is in the way.
         """
         if format == "transformers":
             _saving.write(folder, *_exporting.as_transformers(self, LanguageModel))

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from ..attention import BlockSparseAttention, FullAttention, GatedFullAttention
+from ._fingerprint import are_equal, fingerprint
 
 # Their state is the keys and values of all tokens, so that of any start is a part of it.
 _KEEP_EVERYTHING = FullAttention, GatedFullAttention, BlockSparseAttention
-_BLOCK = 4096  # Bytes of a weight that are summed together.
+_MARGIN = 4  # Tokens before a seam, which a tokenizer may join with the text that comes after it.
 
 
 class Place(NamedTuple):
@@ -21,24 +22,26 @@ class Place(NamedTuple):
 
 
 class Text:
-    """One text, with the state at its end and at the ends of the prompts within it."""
+    """One text, with the state at its end, and at the places from which later prompts may go on."""
 
     def __init__(
         self, tokens: list[int], last: Place, marks: list[Place], cuts: list[bool]
     ) -> None:
         self.tokens, self.last, self.marks = tokens, last, marks
+        self.wanted = {len(tokens)}  # The lengths at which to mark.
         self._cuts = cuts  # For each layer, whether its state can be cut back.
 
-    def mark(self) -> None:
-        """Keeps what could not be found again from a later state."""
-        pairs = zip(self.last.state, self._cuts, strict=True)
-        place = self.last._replace(state=[None if cuts else entry for entry, cuts in pairs])
-        self.marks = [*(x for x in self.marks if x.length < place.length), place]
+    def reach(self, place: Place) -> None:
+        """Where a mark is wanted, it keeps what could not be found again from a later state."""
+        self.last = place
+        if place.length and place.length in self.wanted:
+            pairs = zip(place.state, self._cuts, strict=True)
+            mark = place._replace(state=[None if cuts else entry for entry, cuts in pairs])
+            self.marks = [*(x for x in self.marks if x.length < place.length), mark]
 
     def start_of(self, prompt: list[int]) -> "Text":
         """The longest start of this text from which `prompt` can be continued."""
-        pairs = enumerate(zip(self.tokens[: self.last.length], prompt, strict=False))
-        shared = next((i for i, (a, b) in pairs if a != b), min(self.last.length, len(prompt)))
+        shared = _shared(self.tokens[: self.last.length], prompt)
         places = [Place(0, None, None), *self.marks, self.last]
         if all(self._cuts):
             places.insert(1, Place(min(shared, len(prompt) - 1), [None] * len(self._cuts), None))
@@ -51,6 +54,12 @@ class Text:
             best = best._replace(state=[own or _cut(last, best.length) for own, last in both])
         marks = [x for x in self.marks if x.length <= best.length]
         return Text(list(prompt), best, marks, self._cuts)
+
+
+def _shared(a: list[int], b: list[int]) -> int:
+    """The length of their common start."""
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((i for i, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
 def _cut(state: list[Tensor], length: int) -> list[Tensor]:
@@ -72,7 +81,8 @@ class PromptCache:
         """Forget everything, and free the memory."""
         self._texts: list[Text] = []
         self._setting: Any = None
-        self._digest: list[Tensor] = []
+        self._fingerprint: list[Tensor] | None = None
+        self._later: list[list[int]] = []
 
     @property
     def tokens(self) -> list[list[int]]:
@@ -89,24 +99,22 @@ class PromptCache:
     def __repr__(self) -> str:
         return f"PromptCache({sum(map(len, self.tokens)):,} tokens, {self.nbytes:,} bytes)"
 
+    def _expect(self, later: list[list[int]]) -> None:
+        """After the next prompt, such prompts will come. So keep the states where they part."""
+        self._later = later
+
     def _open(self, model: Any, setting: Any, prompts: list[list[int]]) -> list[Text]:
         """A text for each prompt, which the caller reads on. `setting` is all but the weights."""
-        digest = [part for x in (*model.parameters(), *model.buffers()) for part in _digest(x)]
-        if setting != self._setting or not all(map(torch.equal, digest, self._digest)):
-            self._texts, self._setting, self._digest = [], setting, digest
+        found = fingerprint(model)
+        if setting != self._setting or not are_equal(found, self._fingerprint):
+            self._texts, self._setting, self._fingerprint = [], setting, found
         inner = [layer.attention.inner_attention for layer in model.encoder.layers]
         cuts = [type(getattr(x, "inner_attention", None) or x) in _KEEP_EVERYTHING for x in inner]
         known = self._texts or [Text([], Place(0, None, None), [], cuts)]
         starts = ([text.start_of(prompt) for text in known] for prompt in prompts)
-        self._texts = [max(found, key=lambda text: text.last.length) for found in starts]
+        self._texts = [max(x, key=lambda text: text.last.length) for x in starts]
+        for text in self._texts:
+            if self._later and not all(cuts):
+                text.wanted = {_shared(text.tokens, x) - _MARGIN for x in self._later}
+            text.reach(text.last)
         return self._texts
-
-
-def _digest(weight: Tensor) -> list[Tensor]:
-    """Sums of its bits both ways, since a write through `.data` leaves no other trace."""
-    data = weight.detach().contiguous().view(-1).view(torch.uint8)
-    whole = len(data) // _BLOCK * _BLOCK
-    if whole < 16 * _BLOCK or data.storage_offset() % 8:
-        return [data.clone()]
-    table = data[:whole].view(torch.int64).view(-1, _BLOCK // 8)
-    return [table.sum(0), table.sum(1), data[whole:].clone()]

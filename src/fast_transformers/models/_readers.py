@@ -1,6 +1,7 @@
 """The two ways from some texts to their next tokens: recurrent steps, and a loop over forward."""
 
 from functools import partial
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +14,7 @@ from ..attention.full_attention import ExactSoftmax
 from ..functional.int8 import cache_rows
 from ._evaluation import in_eval_mode
 from ._prompt_cache import Place, Text
-from ._sampling import Sampler, listed
+from ._sampling import Chooser, Sampler, listed
 
 _PIECE = 8192  # Tokens of a prompt that are read at once, which bounds the activations.
 
@@ -35,33 +36,35 @@ class Stepper:
         known: Text | None = None,
     ) -> None:
         self._twin, self._sampler, self._known = twin, sampler, known
+        self._choose = Chooser(sampler, texts)
         start, state, output = Place(0, None, None) if known is None else known.last
         tokens = pad_sequence(texts, batch_first=True, padding_side="left")
         ones = [torch.ones_like(text, dtype=torch.bool) for text in texts]
         real = pad_sequence(ones, batch_first=True, padding_side="left")
         if in_int8 and not start:
             state = _empty_int8_state(twin, tokens)
-        for first in range(start, tokens.shape[1], _PIECE):
-            piece, mask = (x[:, first : first + _PIECE] for x in (tokens, real))
+        length, marked = tokens.shape[1], () if known is None else known.wanted
+        cuts = {*range(start, length, _PIECE), *(x for x in marked if x > start), length}
+        for first, end in pairwise(sorted(cuts)):
+            piece, mask = (x[:, first:end] for x in (tokens, real))
             output, state = twin.encoder.prefill(twin.embedding(piece), state, length_mask=mask)
             output = output[:, -1].clone()
-        self._place = Place(tokens.shape[1], state, output)
+            if known is not None:
+                known.reach(Place(end, state, output))
+        self._place = Place(length, state, output)
         self._chosen: Tensor | None = None
-        if known is not None:
-            known.last = self._place
-            known.mark()
 
     def next(self, shares: Tensor | None) -> list[int]:
         length, state, output = self._place
         if self._chosen is None:
-            chosen = self._sampler(project(self._twin.head, output), shares)
+            chosen = self._choose(project(self._twin.head, output), shares)
         else:
-            step, given = (
-                partial(_step, self._twin, self._sampler),
-                [state, *([] if shares is None else [shares])],
-            )
-            found = replayed(self._twin, step, self._chosen, given, self._sampler.options)
-            chosen, (state, output) = found or step(self._chosen, given)
+            options = self._sampler.options
+            step = partial(_step, self._twin, self._sampler if options else None)
+            given = [state, shares] if options and shares is not None else [state]
+            found = replayed(self._twin, step, self._chosen, given, options)
+            result, (state, output) = found or step(self._chosen, given)
+            chosen = result if options else self._choose(result, shares)
             self._place = Place(length + 1, state, output)
         tokens, self._chosen = listed(chosen), chosen
         if self._known is not None:
@@ -70,10 +73,13 @@ class Stepper:
         return tokens
 
 
-def _step(twin: Any, sampler: Sampler, tokens: Tensor, given: list[Any]) -> tuple[Tensor, Any]:
-    """From a token to the next. A replay does all of it in one call."""
+def _step(
+    twin: Any, sampler: Sampler | None, tokens: Tensor, given: list[Any]
+) -> tuple[Tensor, Any]:
+    """From a token to the next, or without a sampler to its logits. A replay is one call."""
     output, state = twin.encoder(embed(twin.embedding, tokens), given[0])
-    return sampler(project(twin.head, output), *given[1:]), [state, output]
+    logits = project(twin.head, output)
+    return logits if sampler is None else sampler(logits, *given[1:]), [state, output]
 
 
 def _empty_int8_state(twin: Any, tokens: Tensor) -> list[Any]:
@@ -90,11 +96,9 @@ class Rereader:
     """Each text goes through the forward alone, since its length may matter to the model."""
 
     def __init__(self, model: nn.Module, texts: list[Tensor], sampler: Sampler) -> None:
-        self._model, self._texts, self._sampler = in_eval_mode(model), texts, sampler
+        self._model, self._texts, self._choose = in_eval_mode(model), texts, Chooser(sampler, texts)
 
     def next(self, shares: Tensor | None) -> list[int]:
-        chosen = self._sampler(
-            torch.cat([self._model(x[None])[:, -1] for x in self._texts]), shares
-        )
+        chosen = self._choose(torch.cat([self._model(x[None])[:, -1] for x in self._texts]), shares)
         self._texts = [torch.cat(pair) for pair in zip(self._texts, chosen[:, None], strict=True)]
         return listed(chosen)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .._layers.quantizing import quantize_layers
-from ._checkpoint import CONFIG, WEIGHTS, Checkpoint, optional, some
+from ._checkpoint import CONFIG, GENERATION_CONFIG, WEIGHTS, Checkpoint, optional, some
 from ._description import Describer
+from ._generation_config import settings
 from ._rebuilding import Rebuilder, from_version_1
 
 _FORMAT, _VERSION = "fast-transformers", 2
@@ -33,24 +34,38 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 
 def write(
-    folder: str | os.PathLike[str], config: dict[str, Any], tensors: dict[str, Tensor]
+    folder: str | os.PathLike[str],
+    config: dict[str, Any],
+    tensors: dict[str, Tensor],
+    generation_config: dict[str, Any] | None = None,
 ) -> None:
     safetensors = optional("safetensors.torch")
     tensors = {name: _on_its_own(x) for name, x in tensors.items()}
     folder = Path(folder).expanduser()
     _refuse_to_replace(folder)
+    texts = {CONFIG: json.dumps(config, indent=1) + "\n"}
+    notes = {"format": "pt", "written_by": _FORMAT}
+    is_outdated = _wrote_generation_config(folder)
+    if generation_config is not None:
+        text = json.dumps(generation_config, indent=1) + "\n"
+        texts[GENERATION_CONFIG] = notes[GENERATION_CONFIG] = text
+        if not is_outdated:
+            _refuse_other_settings(folder / GENERATION_CONFIG, text)
     folder.mkdir(parents=True, exist_ok=True)
-    # Both files are whole and on the disk before either takes the place of an older one.
+    # All files are whole and on the disk before any takes the place of an older one.
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
         draft = Path(name)
-        (draft / CONFIG).write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
-        safetensors.save_file(tensors, draft / WEIGHTS, {"format": "pt", "written_by": _FORMAT})
+        for file, text in texts.items():
+            (draft / file).write_text(text, encoding="utf-8")
+        safetensors.save_file(tensors, draft / WEIGHTS, notes)
         shutil.copymode(draft / CONFIG, draft / WEIGHTS)  # safetensors ignores the umask.
-        for file in WEIGHTS, CONFIG:
+        for file in WEIGHTS, *texts:
             with (draft / file).open("r+b") as written:
                 os.fsync(written.fileno())
-        for file in WEIGHTS, CONFIG:
+        for file in WEIGHTS, *texts:
             os.replace(draft / file, folder / file)
+    if is_outdated and generation_config is None:
+        (folder / GENERATION_CONFIG).unlink()
 
 
 def _refuse_to_replace(folder: Path) -> None:
@@ -59,7 +74,7 @@ def _refuse_to_replace(folder: Path) -> None:
     with suppress(OSError, ValueError):
         checkpoint = Checkpoint(folder)
         is_export = found == {CONFIG, WEIGHTS} and "architectures" in checkpoint.config
-        if is_ours(checkpoint) or (is_export and _is_exported(folder / WEIGHTS)):
+        if is_ours(checkpoint) or (is_export and _notes(folder).get("written_by") == _FORMAT):
             return
     if found:
         raise FileExistsError(
@@ -68,11 +83,32 @@ def _refuse_to_replace(folder: Path) -> None:
         )
 
 
-def _is_exported(weights: Path) -> bool:
-    safetensors = optional("safetensors")
-    with suppress(safetensors.SafetensorError), safetensors.safe_open(weights, "pt") as file:
-        return bool((file.metadata() or {}).get("written_by") == _FORMAT)
+def _notes(folder: Path) -> dict[str, str]:
+    """The metadata of its weights, if it has any."""
+    library = optional("safetensors")
+    with suppress(OSError, library.SafetensorError), library.safe_open(folder / WEIGHTS, "pt") as x:
+        return x.metadata() or {}
+    return {}
+
+
+def _wrote_generation_config(folder: Path) -> bool:
+    """Whether it has one that is still as an earlier save wrote it."""
+    with suppress(OSError, ValueError):
+        found = (folder / GENERATION_CONFIG).read_text(encoding="utf-8")
+        return found == _notes(folder).get(GENERATION_CONFIG)
     return False
+
+
+def _refuse_other_settings(path: Path, text: str) -> None:
+    with suppress(ValueError, AttributeError):  # It holds no JSON object.
+        if not path.exists() or settings(json.loads(path.read_bytes())) == settings(
+            json.loads(text)
+        ):
+            return
+    raise FileExistsError(
+        f"{path} has other settings than the model, and save_pretrained did not write them. "
+        "Nothing was changed: put them into model.generation_config, or remove the file."
+    )
 
 
 def _on_its_own(x: Tensor) -> Tensor:
