@@ -4,8 +4,15 @@ import subprocess
 import sys
 
 import pytest
+from models.helpers import encoder
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from fast_transformers.cli import main
+from fast_transformers.models import LanguageModel
+
+TEMPLATE = "{% for m in messages %}{{m.role}}:{{m.content}};{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}answer:{% endif %}"
 
 
 @pytest.fixture
@@ -55,3 +62,33 @@ def start():
     for process in started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    """A token for each byte and one for the end, beside a model in `tmp_path`."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({x: i for i, x in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    made = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE)
+    LanguageModel(257, encoder()).save_pretrained(tmp_path)
+    made.save_pretrained(tmp_path)
+    return made
+
+
+@pytest.fixture
+def answering(monkeypatch):
+    """Makes every model stream these tokens, and gives what it was asked."""
+
+    def answer(tokens):
+        asked = {}
+
+        def stream(model, prompts, **options):
+            asked.update(options, prompts=prompts)
+            return ([token] for token in tokens)
+
+        monkeypatch.setattr(LanguageModel, "stream", stream)
+        return asked
+
+    return answer

@@ -13,8 +13,6 @@ from fast_transformers.cli import main
 from fast_transformers.cli._tokenizer import PublishedTokenizer
 from fast_transformers.models import LanguageModel, PromptCache
 
-TEMPLATE = "{% for m in messages %}{{m.role}}:{{m.content}};{% endfor %}"
-TEMPLATE += "{% if add_generation_prompt %}answer:{% endif %}"
 ANSWER = "é\N{NO-BREAK SPACE}日本\t😀\x1b[2J\n."
 
 
@@ -22,36 +20,6 @@ def saved(folder, vocab_size=256):
     model = LanguageModel(vocab_size, encoder())
     model.save_pretrained(folder)
     return model
-
-
-@pytest.fixture
-def tokenizer(tmp_path):
-    """A token for each byte and one for the end, beside a model in `tmp_path`."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({x: i for i, x in enumerate(alphabet)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    made = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE)
-    saved(tmp_path, 257)
-    made.save_pretrained(tmp_path)
-    return made
-
-
-@pytest.fixture
-def answering(monkeypatch):
-    """Makes every model stream these tokens, and gives what it was asked."""
-
-    def answer(tokens):
-        asked = {}
-
-        def stream(model, prompts, **options):
-            asked.update(options, prompts=prompts)
-            return ([token] for token in tokens)
-
-        monkeypatch.setattr(LanguageModel, "stream", stream)
-        return asked
-
-    return answer
 
 
 def test_it_prints_the_models_tokens_and_their_speed(tmp_path, capsys, tokenizer):
@@ -108,6 +76,37 @@ def test_the_pieces_make_what_the_tokenizer_decodes(tmp_path, tokenizer, fallbac
     for _ in range(100):
         tokens = [draw.choice([draw.randrange(256), *likely]) for _ in range(8)]
         assert "".join(ours.pieces(tokens)) == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "new", "expected"),
+    [
+        ("a", ["▁a", "a"], " aa"),
+        ("a" + "<s>" * 70, ["▁a"], " a"),
+        ("<s>", ["▁a"], "a"),  # The text starts here.
+        ("a" + "日" * 9, ["<0xC3>", "<0xA9>", "▁a"], "é a"),
+        ("a a a a a a a a a a ", ["▁", "▁a"], "  a"),
+    ],
+)
+def test_a_continued_text_keeps_its_first_space(
+    command, tmp_path, answering, prompt, new, expected
+):
+    words = [*(f"<0x{i:02X}>" for i in range(256)), "▁", "a", "▁a", "<s>"]
+    core = Tokenizer(
+        models.BPE({x: i for i, x in enumerate(words)}, [("▁", "a")], byte_fallback=True)
+    )
+    core.pre_tokenizer = pre_tokenizers.Metaspace()
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    saved(tmp_path, len(words))
+    made = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
+    made.save_pretrained(tmp_path)
+    answering(list(map(words.index, new)))
+    assert command("generate", tmp_path, prompt) == expected + "\n"
+    made.chat_template = "{{messages[0].content}}"
+    made.save_pretrained(tmp_path)
+    assert command("generate", tmp_path, prompt, "--raw") == expected + "\n"
+    assert command("generate", tmp_path, prompt) == expected.removeprefix(" ") + "\n"
 
 
 def test_seeds(command, tmp_path):

@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ DEMO_TYPES = *CAUSAL_TYPES, "block-sparse", "gated-deltanet", "kda", "gla", "mam
 BIDIRECTIONAL_TYPES = "full", "local", "linear", "clustered", "improved-clustered", "reformer"
 DEMO_STEPS = 2200
 LONGEST_CONTEXT = 8192
+NEW_TOKENS = 256
 _DTYPES = "float32", "bfloat16", "float16", "float64"
 _LENGTHS = 512, 1024, 2048, 4096, 8192, 16384
 
@@ -50,6 +52,13 @@ def _real(most: float = math.inf) -> Callable[[str], float]:
     return convert
 
 
+def _positive(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
 def _text(text: str) -> str:
     try:
         return text.encode().decode()
@@ -57,10 +66,8 @@ def _text(text: str) -> str:
         raise argparse.ArgumentTypeError("it has bytes that are no text in this locale") from None
 
 
-def _option(
-    parser: argparse.ArgumentParser, flag: str, metavar: str, default: Any, about: str, **more: Any
-) -> None:
-    """An option with a value. Numbers are whole and positive unless `type` says otherwise."""
+def _option(parser: Any, flag: str, metavar: str, default: Any, about: str, **more: Any) -> None:
+    """An option of a parser or a group. Numbers are whole and positive unless `type` differs."""
     values = default if isinstance(default, tuple) else [default]
     if isinstance(values[0], int):
         more.setdefault("type", _whole(1))
@@ -118,12 +125,20 @@ def _add_chat(parser: argparse.ArgumentParser) -> None:
     _add_model(parser)
     option = partial(_option, parser)
     option("--system", "TEXT", None, "a system message for a chat model", type=_text)
-    option("--max-new-tokens", "N", 256, "the most tokens to generate")
-    temperature = "0 takes the likeliest token (default: 0, or 1 with --top-k or --top-p)"
-    option("--temperature", "T", None, temperature, type=_real())
-    option("--top-k", "K", None, "draw from the K likeliest tokens", type=_whole(1))
-    option("--top-p", "P", None, "draw from the likeliest that add up to P", type=_real(1))
     option("--seed", "S", None, "for the draws (default: a fresh one)", type=_whole(0, 2**64 - 1))
+    group = parser.add_argument_group("settings", "Each overrides the model's generation config.")
+    option = partial(_option, group)
+    most = f"the most tokens to generate (default: {NEW_TOKENS})"
+    option("--max-new-tokens", "N", None, most, type=_whole(1))
+    temperature = "0 takes the likeliest token (default: 0, or 1 with --top-k, --top-p or --min-p)"
+    option("--temperature", "T", None, temperature, type=_real())
+    option("--top-k", "K", None, "draw from the K likeliest tokens; 0 for all", type=_whole(0))
+    option("--top-p", "P", None, "draw from the likeliest that add up to P", type=_real(1))
+    option("--min-p", "P", None, "drop those below P times the likeliest", type=_real(1))
+    penalty = "above 1, the tokens of the text so far become less likely"
+    option("--repetition-penalty", "R", None, penalty, type=_positive)
+    bare = "of that config, take only the stop tokens"
+    group.add_argument("--no-generation-config", action="store_true", help=bare)
 
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:

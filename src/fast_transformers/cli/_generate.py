@@ -7,4 +7,5 @@ from ._model import Speaker
 
 def run(prompt: str, system: str | None, raw: bool, **options: Any) -> None:
     speaker = Speaker(**options)
-    speaker.answer(speaker.tokenizer.encode(prompt, system, raw))
+    tokens = speaker.tokenizer.encode(prompt, system, raw)
+    speaker.answer(tokens, continues=raw or not speaker.tokenizer.can_chat)

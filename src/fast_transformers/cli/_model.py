@@ -4,12 +4,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..models import LanguageModel
+from ..models import LanguageModel, PromptCache
 from ._machine import backend_on, find_device
+from ._settings import Settings
 from ._terminal import BadArgument, Failure, harmless
 from ._tokenizer import find_tokenizer
 
@@ -34,6 +35,12 @@ def load(model: str, dtype: str | None, device: str, quantize: bool) -> tuple[La
         return loaded.to(where), find_tokenizer(model, loaded.vocab_size)
 
 
+class Answer(NamedTuple):
+    text: str
+    length: int  # In tokens.
+    is_whole: bool  # It ended with a stop token.
+
+
 class Speaker:
     """Prints a model's text as it is written, and then its speed on standard error."""
 
@@ -44,39 +51,45 @@ class Speaker:
         device: str,
         quantize: bool,
         seed: int | None,
-        **sampling: Any,
+        no_generation_config: bool,
+        cache: PromptCache | None = None,
+        **flags: Any,
     ) -> None:
         self._model, self.tokenizer = load(model, dtype, device, quantize)
         generator = torch.Generator()
         generator.manual_seed(generator.seed() if seed is None else seed)
-        if sampling["temperature"] is None:
-            narrows = sampling["top_k"] is not None or sampling["top_p"] is not None
-            sampling["temperature"] = 1.0 if narrows else 0.0
         self._stops = {*self._model.stop_tokens, *self.tokenizer.stop_tokens}
-        self._options: Any = sampling | {"generator": generator, "stop_tokens": self._stops}
+        self._options: Any = {"generator": generator, "stop_tokens": self._stops, "cache": cache}
+        config = None if no_generation_config else self._model.generation_config
+        with as_failures():
+            self._settings = Settings(config or {}, **flags)
+        self._options |= self._settings.sampling
 
-    def answer(self, prompt: list[int]) -> str:
+    def answer(self, prompt: list[int], continues: bool = False) -> Answer:
+        """With `continues`, the new text is the rest of the prompt's, and not one of its own."""
         if not prompt:
             raise BadArgument("PROMPT is empty, but this model needs a token to go on from")
         with as_failures():
-            steps = self._model.stream([prompt], **self._options)
-        times, text = [time.perf_counter()], ""
+            most = self._settings.most_tokens(len(prompt))
+            steps = self._model.stream([prompt], max_new_tokens=most, **self._options)
+        times, text, tokens = [time.perf_counter()], "", []
 
         def timed() -> Iterator[Any]:
             with as_failures():
                 for (token,) in steps:
                     times.append(time.perf_counter())
+                    tokens.append(token)
                     if token not in self._stops:
                         yield token
 
-        for piece in self.tokenizer.pieces(timed()):
+        for piece in self.tokenizer.pieces(timed(), prompt if continues else []):
             print(
                 harmless(piece, kept="\n\t") if sys.stdout.isatty() else piece, end="", flush=True
             )
             text += piece
         print()
         print(_report(len(prompt), times), file=sys.stderr)
-        return text
+        return Answer(text, len(tokens), tokens[-1] in self._stops)
 
 
 def _report(prompt_length: int, times: list[float]) -> str:

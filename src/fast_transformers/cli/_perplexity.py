@@ -1,6 +1,7 @@
 """`fast-transformers perplexity`: how well a model predicts a text, with each type of attention."""
 
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from torch import Tensor
 
 from .._swap import swap_attention
 from ..builders import AttentionBuilder
@@ -15,9 +17,10 @@ from ..models import LanguageModel
 from ._arguments import LONGEST_CONTEXT
 from ._model import as_failures, load
 from ._terminal import BadArgument, Failure, progress_bar
-from ._text import read_text
+from ._text import read_characters
 
 _AS_LOADED = "as loaded"
+_NO_TARGET = -100
 _USUAL_CONTEXT = 2048  # For a model that does not say what it was trained on.
 
 
@@ -36,12 +39,15 @@ def run(
     for name in attention or ():
         if fault := AttentionBuilder()._fault_in(name):
             raise BadArgument(fault)
-    text = read_text(file)[0].decode()
+    text = read_characters(file)[0]
     loaded, tokenizer = load(model, dtype, device, quantize)
-    tokens = tokenizer.encode(text, None, raw=True)[:max_tokens]
-    if len(tokens) < 2:
-        raise Failure(f"{file} has only one token, so there is nothing to predict")
+    opening, tokens = tokenizer.encode_text(text)
     context = context or min(loaded.trained_length or _USUAL_CONTEXT, LONGEST_CONTEXT)
+    if context < len(opening):
+        raise BadArgument(f"--context must hold the {len(opening)} tokens that start each text")
+    tokens = (opening + tokens)[:max_tokens][len(opening) :]
+    if (count := len(tokens) - (not opening)) < 1:
+        raise Failure(f"{file} has too few tokens, so there is nothing to predict")
     layers: Any = loaded.encoder.layers
     originals = [layer.attention.inner_attention for layer in layers] if attention else []
 
@@ -52,12 +58,7 @@ def run(
             own = AttentionBuilder()._options_of(name)
             with as_failures(), torch.random.fork_rng([]):
                 torch.manual_seed(0)  # For new gates.
-                swap_attention(
-                    loaded,
-                    name,
-                    _softmax_layers(originals),
-                    **{key: x for key, x in options.items() if key in own},
-                )
+                swap_attention(loaded, name, **{key: x for key, x in options.items() if key in own})
 
     for name in names:  # Any refusal comes before the minutes of work.
         choose(name)
@@ -67,26 +68,38 @@ def run(
     for name in names:
         choose(name)
         start = time.perf_counter()
-        loss = _mean_loss(loaded, torch.tensor(tokens, device=device), context, name)
-        figures = f"{loss.exp():.3f}", f"{loss:.4f}", f"{len(tokens) - 1:,}", f"{context:,}"
+        loss = _mean_loss(loaded, _pieces(opening, tokens, context, device), count, name)
+        figures = f"{loss.exp():.3f}", f"{loss:.4f}", f"{count:,}", f"{context:,}"
         table.add_row(name, *figures, f"{time.perf_counter() - start:.1f}")
     Console(width=120).print(table)
 
 
-def _softmax_layers(attentions: list[Any]) -> list[int] | None:
-    """A hybrid's recurrent layers have trained gates, which a swap would throw away."""
-    return [i for i, x in enumerate(attentions) if hasattr(x, "softmax_temp")] or None
+def _pieces(
+    opening: list[int], tokens: list[int], context: int, device: str
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """At most `context` tokens to read, and what each predicts. No token is predicted twice.
+
+    A piece starts with the tokenizer's `opening`, or if there is none, with the token before it.
+    """
+    unscored = max(len(opening) - 1, 0)
+    size = context - unscored
+    for first in range(0 if opening else 1, len(tokens), size):
+        targets = tokens[first : first + size]
+        piece = (opening or [tokens[first - 1]]) + targets[:-1]
+        yield torch.tensor([piece, [_NO_TARGET] * unscored + targets], device=device).split(1)
 
 
 @torch.no_grad()
-def _mean_loss(model: LanguageModel, tokens: torch.Tensor, context: int, name: str) -> torch.Tensor:
-    """The text goes in pieces of `context`. Each token but the first is predicted once."""
-    pieces = list(zip(tokens[:-1].split(context), tokens[1:].split(context), strict=True))
+def _mean_loss(
+    model: LanguageModel, pieces: Iterable[tuple[Tensor, Tensor]], count: int, name: str
+) -> Tensor:
+    """Over the `count` targets of all the pieces."""
     total = 0.0
     with progress_bar() as bar, as_failures():
-        task = bar.add_task(name, total=len(tokens) - 1)
+        task = bar.add_task(name, total=count)
         for piece, targets in pieces:
             bar.refresh()
-            total += model.loss(piece[None], targets=targets[None]).item() * len(piece)
-            bar.advance(task, len(piece))
-    return torch.tensor(total / (len(tokens) - 1), dtype=torch.float64)
+            scored = int((targets != _NO_TARGET).sum())
+            total += model.loss(piece, targets=targets).item() * scored
+            bar.advance(task, scored)
+    return torch.tensor(total / count, dtype=torch.float64)

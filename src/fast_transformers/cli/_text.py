@@ -1,4 +1,4 @@
-"""The text that the demo learns, as UTF-8."""
+"""The texts that the commands read."""
 
 import unicodedata
 from pathlib import Path
@@ -17,7 +17,17 @@ def python_manual() -> bytes:
 
 
 def read_text(path: Path) -> tuple[bytes, str]:
-    """The same bytes for the same text as a reader sees it, and the encoding of the file."""
+    """The same UTF-8 for the same text as a reader sees it, and the encoding of the file."""
+    text, encoding = read_characters(path)
+    lines = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").splitlines()
+    text = "\n".join(map(str.rstrip, lines)).strip()
+    if not text:
+        raise Failure(f"{path} is empty")
+    return f"{text}\n".encode(), encoding
+
+
+def read_characters(path: Path) -> tuple[str, str]:
+    """The file's own characters, with \\n for each line end, and its encoding."""
     import chardet  # Slow to load, and only a user's own file needs it.
 
     try:
@@ -28,7 +38,11 @@ def read_text(path: Path) -> tuple[bytes, str]:
     if len(data) > LARGEST_FILE:
         raise Failure(f"{path} is larger than {LARGEST_FILE >> 20} MiB; give a part of it")
     encoding = chardet.detect(
-        data, max_bytes=LARGEST_FILE, prefer_superset=True, compat_names=False
+        data,
+        max_bytes=LARGEST_FILE,
+        prefer_superset=True,
+        compat_names=False,
+        exclude_encodings=["utf-7", "hz"],  # Plain ASCII may look like these.
     )["encoding"]
     try:
         text = data.decode(encoding) if encoding else None
@@ -37,8 +51,6 @@ def read_text(path: Path) -> tuple[bytes, str]:
         raise Failure(f"{path} is binary or damaged: {where}") from error
     if text is None or "\0" in text:
         raise Failure(f"{path} holds binary data or control codes, but must be plain text")
-    lines = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").splitlines()
-    text = "\n".join(map(str.rstrip, lines)).strip()
     if not text:
         raise Failure(f"{path} is empty")
-    return f"{text}\n".encode(), str(encoding)
+    return text.replace("\r\n", "\n").replace("\r", "\n"), str(encoding)

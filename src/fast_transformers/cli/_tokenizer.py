@@ -1,8 +1,7 @@
 """Between the user's text and a model's tokens."""
 
 import codecs
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from ._terminal import BadArgument, Failure
 BYTES = 256
 _FILES = "tokenizer.json", "tokenizer_config.json"
 _LONGEST_TIDYING = 4  # Characters, as in " n't".
+_ENDINGS = range(8, 64)  # Tokens of a prompt that may do for decoding what follows it.
 _NO_CHAT = "--system needs a model with a chat template, and no --raw"
 
 
@@ -26,8 +26,12 @@ class ByteTokenizer:
             raise BadArgument(_NO_CHAT)
         return list(prompt.encode())
 
-    def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
-        """The text of these tokens, each part as soon as no later token can change it."""
+    def encode_text(self, text: str) -> tuple[list[int], list[int]]:
+        """The tokens that go before any text, and those of its own characters."""
+        return [], list(text.encode())
+
+    def pieces(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """What these tokens add to the text of `after`, each part once no token can change it."""
         return codecs.iterdecode((bytes([token]) for token in tokens), "utf-8", "backslashreplace")
 
 
@@ -54,6 +58,14 @@ class PublishedTokenizer:
             return list(self._tokenizer.encode(prompt, verbose=False))
         return self.encode_chat([("system", system), ("user", prompt)])
 
+    def encode_text(self, text: str) -> tuple[list[int], list[int]]:
+        # A "</s>" in the text is four characters, and a token that is put behind it is none.
+        options = {"split_special_tokens": True, "return_special_tokens_mask": True}
+        found = self._tokenizer(text, **options, verbose=False)
+        tokens, added = found["input_ids"], found["special_tokens_mask"]
+        own = [x for x, is_added in zip(tokens, added, strict=True) if not is_added]
+        return tokens[: added.index(0)] if own else [], own
+
     def encode_chat(self, turns: Iterable[tuple[str, str | None]]) -> list[int]:
         from jinja2 import TemplateError
 
@@ -65,20 +77,35 @@ class PublishedTokenizer:
         except TemplateError as error:
             raise Failure(f"the chat template failed, which --raw avoids: {error}") from error
 
-    def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
-        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
+    def pieces(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        seen = self._ending(after)
+        known, done = self._decode(seen), 0
+
+        def added_in(text: str) -> str:
+            return text[len(commonprefix([known, text])) :]  # noqa: RUF071
+
         # A later byte may complete a character or spoil a whole run, and tidying drops spaces.
         spoiler = [x for x in [self._tokenizer.get_vocab().get("<0xFF>")] if x is not None]
         unsettled = _LONGEST_TIDYING if self._tokenizer.clean_up_tokenization_spaces else 0
-        seen: list[int] = []
-        done = 0
         for token in tokens:
             seen.append(token)
-            text = commonprefix([decode(seen), decode(seen + spoiler)]).rstrip("\ufffd")  # noqa: RUF071
+            texts = [self._decode(seen), self._decode(seen + spoiler)]
+            text = added_in(commonprefix(texts).rstrip("\ufffd"))  # noqa: RUF071
             if piece := text[done : max(len(text) - unsettled, 0)]:
                 done += len(piece)
                 yield piece
-        yield decode(seen)[done:]
+        yield added_in(self._decode(seen))[done:]
+
+    def _ending(self, tokens: Sequence[int]) -> list[int]:
+        """Enough of the last ones for what follows to be decoded as it is after them all."""
+        for count in _ENDINGS:
+            text = self._decode(list(tokens[-count:]))
+            if text.strip() and not text.startswith("\ufffd"):
+                return list(tokens[-count:])
+        return list(tokens)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
 
 def find_tokenizer(model: str, vocab_size: int) -> ByteTokenizer | PublishedTokenizer:
