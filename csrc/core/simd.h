@@ -100,6 +100,18 @@ FT_INLINE Vec in_register(Vec vector) {
   return vector;
 }
 
+// A product that is rounded before anything is added to it, as on a processor without FMA.
+FT_INLINE Vec unfused(Vec product) {
+#if defined(__SSE2__)
+  asm("" : "+v"(product));
+#elif defined(__aarch64__)
+  asm("" : "+w"(product));
+#else
+  asm("" : "+m"(product));
+#endif
+  return product;
+}
+
 // For the body of a loop that waits for another thread.
 FT_INLINE void relax() {
 #if defined(__SSE2__)
@@ -191,6 +203,10 @@ FT_INLINE Vec from_int8(Bytes bytes) {
   const Ints whole = (Ints)(widen(bytes) << 24) >> 24;
 #endif
   return __builtin_convertvector(whole, Vec);
+}
+
+FT_INLINE Vec from_int16(Halves halves) {
+  return __builtin_convertvector((Ints)(widen(halves) << 16) >> 16, Vec);
 }
 
 FT_INLINE Vec from_float16(Halves halves) {

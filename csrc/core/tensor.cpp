@@ -70,6 +70,10 @@ void Rows::read_any(Index row, float* target) const {
       return read_as<uint8_t, Bytes>(
           source, 1, width, target,
           [scale = load<float>(source + width)](Bytes x) { return from_int8(x) * scale; });
+    case Dtype::kInt16:
+      return read_as<uint16_t, Halves>(
+          source, 2, width, target,
+          [scale = load<float>(source + 2 * width)](Halves x) { return from_int16(x) * scale; });
     case Dtype::kBool:
       return read_as<uint8_t, Bytes>(source, column_bytes, width, target, [](Bytes x) {
         return widen(x) != 0 ? Vec{} : splat(-kInfinity);

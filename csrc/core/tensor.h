@@ -8,8 +8,18 @@
 #include "core/matrix.h"
 #include "core/upcoming.h"
 
-// A row of kInt8 is contiguous, and its last four bytes are a float that scales the rest.
-enum class Dtype : int64_t { kAbsent, kFloat32, kBfloat16, kFloat16, kBool, kInt64, kByte, kInt8 };
+// A row of kInt8 or kInt16 is contiguous, and its last four bytes are a float that scales the rest.
+enum class Dtype : int64_t {
+  kAbsent,
+  kFloat32,
+  kBfloat16,
+  kFloat16,
+  kBool,
+  kInt64,
+  kByte,
+  kInt8,
+  kInt16
+};
 
 struct Tensor {
   char* data;
@@ -19,11 +29,13 @@ struct Tensor {
   explicit operator bool() const { return dtype != Dtype::kAbsent; }
 
   Index element_size() const {
-    constexpr Index kSizes[] = {0, 4, 2, 2, 1, 8, 1, 1};
+    constexpr Index kSizes[] = {0, 4, 2, 2, 1, 8, 1, 1, 2};
     return kSizes[int(dtype)];
   }
   Index bytes() const { return element_size() * size[0] * size[1] * size[2] * size[3]; }  // If 4-D.
-  Index channels() const { return size[3] - (dtype == Dtype::kInt8 ? 4 : 0); }
+  Index channels() const {
+    return size[3] - (dtype == Dtype::kInt8 ? 4 : dtype == Dtype::kInt16 ? 2 : 0);
+  }
   char* address(Index i, Index j = 0, Index k = 0, Index l = 0) const {
     return data + (i * stride[0] + j * stride[1] + k * stride[2] + l * stride[3]) * element_size();
   }

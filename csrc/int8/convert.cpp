@@ -17,14 +17,11 @@ struct LookupCall {
 
 void unpack(Packed weight, Index output, float* row) {
   const Index depth = weight.depth();
-  const float scale = load<float>(weight.scales(output));
   const char* first = weight.line(output, 0);
   for (Index e = 0; e < depth; ++e)
     row[e] = uint8_t(first[e / 4 * kBlockLine + e % 4]) - kWeightOffset;
   spread(row, depth, [=](Index e) { return load(row + e); });
-  const float factor = scale / mixed_together(depth);
-  for (Index e = 0; e < depth; e += kLanes)
-    store(row + e, load(row + e) * (load(signs(e)) * factor));
+  weight.unmix(row, load<float>(weight.scales(output)), load<float>(weight.shares(output)));
 }
 
 void lookup(const LookupCall& call) {
@@ -48,23 +45,26 @@ void lookup(const LookupCall& call) {
 
 struct RoundCall {
   FT_FIELDS(
-  Tensor x, y;  // (N,H,T,E), and int8 (N,H,T,E+4) with contiguous rows.
+  Tensor x, y;  // (N,H,T,E), and int8 (N,H,T,E+4) or int16 (N,H,T,E+2) with contiguous rows.
   Index threads;
   )
 };
 
 void round_rows(const RoundCall& call) {
   if (!call.y.data) return;
-  const Index heads = call.x.size[1], width = call.x.size[3];
+  const Index heads = call.x.size[1], width = call.x.size[3], bytes = width * call.y.element_size();
   run_tasks(call.x.size[0] * heads, threads_for(call.x.bytes(), call.threads), [&] {
     return [&, scratch = Buffer(2, width)](Index task) {
       const Rows x = Rows::of_matrix(call.x, task / heads, task % heads);
       for (Index i = 0; i < call.x.size[2]; ++i) {
         char* target = call.y.address(task / heads, task % heads, i);
         x.read(i, scratch[0]);
-        store(target + width,
-              round_row(scratch[0], width, reinterpret_cast<int8_t*>(scratch[1])).scale);
-        std::memcpy(target, scratch[1], width);
+        const Rounded rounded =
+            call.y.dtype == Dtype::kInt8
+                ? round_row(scratch[0], width, reinterpret_cast<int8_t*>(scratch[1]))
+                : round_row(scratch[0], width, reinterpret_cast<int16_t*>(scratch[1]));
+        std::memcpy(target, scratch[1], bytes);
+        store(target + bytes, rounded.scale);
       }
     };
   });

@@ -2,36 +2,46 @@
 #pragma once
 
 #include <algorithm>
+#include <limits>
 
 #include "core/tensor.h"
 
 constexpr Index kBlockOutputs = 16, kBlockLine = 4 * kBlockOutputs;  // A line holds 4 inputs each.
 
-// The packed weights, (outputs / 16, depth / 4 + 1, 16, 4). The last line of a block is scales.
+// The packed weights, (outputs / 16 + 1, depth / 4 + 2, 16, 4). The last two lines of a block are
+// floats for its outputs, and the last block is floats for the inputs.
 struct Packed {
   const Tensor& tensor;
 
-  Index depth() const { return 4 * (tensor.size[1] - 1); }
+  Index depth() const { return 4 * (tensor.size[1] - 2); }
   Index block_bytes() const { return tensor.stride[0]; }
   const char* line(Index output, Index number) const {
-    return tensor.address(output / kBlockOutputs, number, output % kBlockOutputs);
+    return tensor.data + output / kBlockOutputs * block_bytes() + number * kBlockLine +
+           output % kBlockOutputs * 4;
   }
   const char* scales(Index output) const { return line(output, depth() / 4); }
+  const char* shares(Index output) const { return scales(output) + kBlockLine; }
+  const char* factors() const { return tensor.address(tensor.size[0] - 1); }
+  const char* centre() const { return factors() + 4 * depth(); }
+
+  // What remains of `unmixed` in backends/int8.py, once the row is spread.
+  void unmix(float* row, float scale, float share) const {
+    const char *factors = this->factors(), *centre = this->centre();
+    for (Index e = 0, end = depth(); e < end; e += kLanes) {
+      store(row + e, unfused(load(row + e) * (load(factors + 4 * e) * scale)) +
+                         unfused(load(centre + 4 * e) * share));
+    }
+  }
 };
 
 inline Index mixed_together(Index depth) { return std::min<Index>(depth & -depth, 256); }
 
-// +-1 for the channels from `first` on. They repeat after 256.
-inline const float* signs(Index first) {
-  static const auto table = [] {
-    struct {
-      float entries[256];
-    } made;
-    for (uint32_t i = 0; i < 256; ++i)
-      made.entries[i] = (i + 1) * (i + 1) * (i + 1) * 2654435761u >> 31 ? -1 : 1;
-    return made;
-  }();
-  return table.entries + first % 256;
+// Row i as floats, with zeros up to `depth`: where it lies if it can be, else in `spare`.
+FT_INLINE const float* padded_row(const Rows& rows, Index i, Index depth, float* spare) {
+  if (rows.width == depth) return rows.view(i, 1, {spare, 0}).data;
+  std::fill(spare + rows.width, spare + depth, 0.f);
+  rows.read(i, spare);
+  return spare;
 }
 
 template <int Span>
@@ -42,6 +52,31 @@ struct Partner {
 template <int Span>
 FT_INLINE Vec partners(Vec x) {
   return shuffle<Partner<Span>>(x, x, std::make_integer_sequence<int, kLanes>());
+}
+
+// The upper half of the lanes is added to the lower, until one is left.
+template <int Span = kLanes / 2, class Vector>
+FT_INLINE auto folded(Vector x) {
+  if constexpr (Span > 0)
+    return folded<Span / 2>(x + (Vector)partners<Span>((Vec)x));
+  else
+    return x[0];
+}
+
+// As `ordered_dot` in backends/int8.py, for a multiple of 64 floats.
+FT_INLINE float ordered_dot(const float* a, const void* b, Index width) {
+  constexpr int kVectors = 64 / kLanes;
+  Vec sums[kVectors] = {};
+  for (Index e = 0; e < width; e += 64) {
+    FT_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Index at = e + v * kLanes;
+      sums[v] += unfused(load(a + at) * load(static_cast<const char*>(b) + 4 * at));
+    }
+  }
+  FT_UNROLL for (int span = kVectors / 2; span > 0; span /= 2) {
+    FT_UNROLL for (int v = 0; v < span; ++v) sums[v] += sums[v + span];
+  }
+  return folded(sums[0]);
 }
 
 template <int Span = 1>
@@ -93,8 +128,8 @@ struct Rounded {
 
 // Both rows have room for whole vectors, and the floats are padded with zeros. `InPairs` bounds the
 // sum of each two neighbours, as byte_dots.h needs it.
-template <bool InPairs = false>
-Rounded round_row(const float* row, Index width, int8_t* target) {
+template <bool InPairs = false, class Whole>
+Rounded round_row(const float* row, Index width, Whole* target) {
   Ints peaks{};  // As integers, so that a NaN is the largest.
   for (Index i = 0; i < width; i += kLanes) {
     Ints size = load<Ints>(row + i) & 0x7fffffff;
@@ -105,15 +140,18 @@ Rounded round_row(const float* row, Index width, int8_t* target) {
     std::fill_n(target, width, 0);
     return {kNan, 0};
   }
-  const float scale = std::max(largest((Vec)peaks), 1e-30f) / (InPairs ? 126.875f : 127),
+  const float scale = std::max(largest((Vec)peaks), 1e-30f) /
+                      (InPairs ? 126.875f : std::numeric_limits<Whole>::max()),
               inverse = 1 / scale;
-  Ints sums{};
+  Bits sums{};
   for (Index i = 0; i < width; i += kLanes) {
     const Ints whole = nearest_integers(load(row + i) * inverse);
-    sums += whole;
-    store(target + i, low_bytes(whole));
+    sums += (Bits)whole;
+    if constexpr (sizeof(Whole) == 1) {
+      store(target + i, low_bytes(whole));
+    } else {
+      store(target + i, __builtin_convertvector(whole, Halves));
+    }
   }
-  int32_t total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
-  return {scale, total};
+  return {scale, int32_t(folded(sums))};
 }

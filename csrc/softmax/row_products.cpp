@@ -37,6 +37,13 @@ struct Int8 {
   }
 };
 
+struct Int16 {
+  static constexpr int kStep = 1, kBytes = 2;
+  static FT_INLINE Vec read(const char* at, int part) {
+    return from_int16(load<Halves>(at + part * sizeof(Halves)));
+  }
+};
+
 // sum(i, j) += left(i) * right(j). Each factor is loaded once: the shorter side waits in registers.
 template <int Lefts, int Rights, class Left, class Right, class Sum>
 FT_INLINE void add_products(Left left, Right right, Sum sum) {
@@ -80,6 +87,7 @@ bool is_readable_in_place(const Tensor& t) {
 TileRows::Format format_for(const Tensor& t) {
   if (t.dtype == Dtype::kFloat32 || !is_readable_in_place(t)) return TileRows::kFloat32;
   if (t.dtype == Dtype::kInt8) return TileRows::kInt8;
+  if (t.dtype == Dtype::kInt16) return TileRows::kInt16;
   return t.dtype == Dtype::kFloat16 ? TileRows::kFloat16 : TileRows::kSplitBfloat16;
 }
 
@@ -189,6 +197,8 @@ FT_INLINE void each_bundle(TileRows::Format format, Index count, Visit visit) {
       return in_format(SplitBfloat16());
     case TileRows::kInt8:
       return in_format(Int8());
+    case TileRows::kInt16:
+      return in_format(Int16());
   }
 }
 
@@ -229,9 +239,10 @@ void TileRows::prepare(const KeyTile& keys) {
 }
 
 void TileRows::scale(ScoreRow* table, Index queries) const {
-  if (format != kInt8) return;
+  if (format != kInt8 && format != kInt16) return;
+  const Index bytes = width * tensor_.element_size();
   ScoreRow scales;
-  for (Index j = 0; j < whole_vectors(count); ++j) scales[j] = load<float>(rows[j] + width);
+  for (Index j = 0; j < whole_vectors(count); ++j) scales[j] = load<float>(rows[j] + bytes);
   for (Index i = 0; i < queries; ++i) {
     for (Index j = 0; j < count; j += kLanes)
       store(table[i] + j, load(table[i] + j) * load(scales + j));

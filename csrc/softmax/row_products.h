@@ -14,7 +14,7 @@ class TileRows {
  public:
   // Bfloat16s are widened in place by a shift and by a mask, which yields the even channels of two
   // vectors and then the odd ones. The other side of a product must be in that order too.
-  enum Format { kFloat32, kFloat16, kSplitBfloat16, kInt8 };
+  enum Format { kFloat32, kFloat16, kSplitBfloat16, kInt8, kInt16 };
 
   const Format format;
   const Index width;
@@ -26,7 +26,7 @@ class TileRows {
   void locate(const KeyTile& keys);
   // If no format fits them there, converts them to floats and points at those.
   void prepare(const KeyTile& keys);
-  // The products leave out the scales of int8 rows. This multiplies entry j of each row by one.
+  // The products leave out the scales of integers. This multiplies entry j of each row by one.
   void scale(ScoreRow* table, Index queries) const;
   // Between a row of floats in its natural order, and that in which the products take it.
   void to_own_order(float* row) const;

@@ -70,7 +70,7 @@ def uses():
     yield dense.activate(wide, "gelu"), dense.activate(wide, "none", 0.5, wide)
     yield selective_scan(*learnt(2, 1, 5, 3), -learnt(3, 2), *learnt(2, 1, 5, 2), learnt(1, 3, 2))
     yield softmax_attention(*qkv(), causal=True, blocks=(2, 2))
-    yield int8.linear(torch.rand(2, 5), pack(torch.rand(3, 5)), None, (3, 5)) * learnt(3)
+    yield int8.linear(learnt(2, 5), pack(torch.rand(3, 5)), learnt(3), (3, 5))
     yield not_recomputed(torch.rand(2)) * learnt(2)
     yield ExactTopKAttention(3)(*qkv(), key_lengths=real)
     yield ImprovedClusteredAttention(2, iterations=3, topk=3)(*qkv(), None, real, real)

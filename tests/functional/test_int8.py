@@ -1,5 +1,7 @@
 """The int8 kernels give the exact integer result, in every way that this processor has."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 from backends.native.harness import BUILDS, guarded, running_on
@@ -17,23 +19,66 @@ WAYS += [(build, "unit") for build in BUILDS if _library.Build(build).has_matrix
 
 
 @pytest.fixture(params=WAYS, ids=lambda way: "-".join(map(str, way)))
-def multiply(request, monkeypatch):
+def only(request, monkeypatch):
+    """A context that forces one way, and fails unless it runs the named kernels first."""
     build, dots = request.param
     monkeypatch.setattr(_int8, "best_dots", lambda rows: dots)
 
+    @contextmanager
+    def context(*kernels):
+        with running_on(build, threads=3), guarded() as ran:
+            yield
+        assert ran[: len(kernels)] == ([] if dots is None else [*kernels])
+
+    return context
+
+
+@pytest.fixture
+def multiply(only):
     def run(*arguments):
-        with running_on(build), guarded() as ran:
-            y = int8.linear(*arguments)
-        assert ran[:1] == ([] if dots is None else ["int8_linear"])
-        return y
+        with only("int8_linear"):
+            return int8.linear(*arguments)
+
+    return run
+
+
+@pytest.fixture
+def multiply_back(only):
+    def run(gradient, packed, inputs):
+        x = gradient.new_ones(len(gradient), inputs, requires_grad=True)
+        with only("int8_linear", "int8_linear_backward"):
+            y = int8.linear(x, packed, None, (gradient.shape[1], inputs))
+            return torch.autograd.grad(y, x, gradient)[0]
 
     return run
 
 
 def exactly(x, packed, outputs):
-    whole, x_scales = formats.rounded(formats.mixed(x, is_input=True), in_pairs=True)
-    weight, scales = formats.integers(packed, torch.arange(outputs))
-    return (whole.long() @ weight.long().t()).float() * x_scales * scales.t()
+    mixed, along_centre = formats.mixed(x, packed)
+    whole, x_scales = formats.rounded(mixed, in_pairs=True)
+    weight, scales, shares = formats.integers(packed, torch.arange(outputs))
+    sums = whole.long() @ weight.long().t()
+    return sums.float() * x_scales * scales.t() + along_centre * shares.t()
+
+
+def exactly_back(gradient, packed, inputs):
+    weight, scales, shares = formats.integers(packed, torch.arange(gradient.shape[1]))
+    sums = along_centre = 0
+    for first in range(0, len(weight), formats.GRADIENT_GROUP):
+        group = slice(first, first + formats.GRADIENT_GROUP)
+        part, share = (formats.padded(x[:, group]) for x in (gradient, shares.t()))
+        whole, scale = formats.rounded(part * formats.padded(scales.t()[:, group]), in_pairs=True)
+        sums += (whole[:, : len(weight[group])].long() @ weight[group].long()).float() * scale
+        along_centre += formats.ordered_dot(part, share)
+    return formats.unmixed(sums, 1.0, along_centre, packed)[:, :inputs]
+
+
+def unbalanced(outputs, depth):
+    """A weight whose inputs are only mixed, for a test to fill with bytes and give scales of 1."""
+    blocks, lines, *line = formats.packed_shape(outputs, depth)
+    old = torch.zeros(blocks - 1, lines - 1, *line, dtype=torch.uint8)
+    old[:, -1] = torch.ones(1).view(torch.uint8)
+    return formats.upgraded(old, (outputs, depth))
 
 
 @pytest.mark.parametrize(
@@ -52,11 +97,42 @@ def test_sums_are_exact(multiply, shape):
 def test_nothing_saturates_at_the_extremes(multiply, depth, pair):
     wanted = torch.tensor([[1.0], [-1.0]]) * torch.tensor(pair).repeat(depth // 2)
     x = formats._spread(wanted) * formats._signs(wanted)  # Mixing gives `wanted` back.
-    whole = formats.rounded(formats.mixed(x, is_input=True), in_pairs=True)[0]
+    packed = unbalanced(2, depth)
+    whole = formats.rounded(formats.mixed(x, packed)[0], in_pairs=True)[0]
     assert 126 <= whole[0, :2].abs().sum() <= 127
-    packed = formats.pack(torch.ones(2, depth))
-    packed[:, :-1, 0], packed[:, :-1, 1] = 255, 0
+    packed[0, :-2, 0], packed[0, :-2, 1] = 255, 0
     assert torch.equal(multiply(x, packed, None, (2, depth)), exactly(x, packed, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "shape", [(1, 70, 64), (2, 5, 3), (7, 530, 200), (101, 33, 384), (600, 256, 64), (0, 4, 4)]
+)
+def test_the_gradients_sums_are_exact(multiply_back, shape, dtype):
+    rows, outputs, inputs = shape
+    gradient = torch.randn(outputs, rows).t().to(dtype)
+    packed = formats.pack(torch.randn(outputs, inputs) + 1)
+    expected = exactly_back(gradient, packed, inputs).to(dtype)
+    assert torch.equal(multiply_back(gradient, packed, inputs), expected)
+
+
+@pytest.mark.parametrize("pair", [(1, 0), (1, 1), (1, -1), (63.5, 63.375), (100.51, 26.365)])
+def test_no_gradient_saturates_at_the_extremes(multiply_back, pair):
+    gradient = torch.tensor([[1.0], [-1.0]]) * torch.tensor(pair).repeat(256)
+    packed = unbalanced(512, 64)
+    packed[:-1, :-2, :, 0] = 255
+    assert torch.equal(multiply_back(gradient, packed, 64), exactly_back(gradient, packed, 64))
+
+
+def test_a_row_of_the_gradient_depends_on_nothing_else(multiply_back):
+    gradient, weight = torch.randn(8, 600), torch.randn(600, 100) * torch.logspace(-3, 3, 100)
+    gradient[:5] *= torch.tensor([0, 1e-20, 1e20, torch.nan, torch.inf])[:, None]
+    packed = formats.pack(weight)
+    found, expected = multiply_back(gradient, packed, 100), gradient.double() @ weight.double()
+    assert not found[0].any() and found[3:5].isnan().all()
+    assert torch.equal(found[7:], multiply_back(gradient[7:], packed, 100))
+    errors, sizes = ((x / weight.std(0)).norm(dim=1) for x in (found - expected, expected))
+    assert ((errors / sizes)[[1, 2, 5, 6, 7]] < 0.02).all()
 
 
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
@@ -98,18 +174,29 @@ def test_lookup(kernels):
 
 @pytest.mark.parametrize(("queries", "width"), [(1, 64), (3, 32), (1, 7), (20, 24)])
 @pytest.mark.parametrize("options", [{}, {"blocks": (16, 4)}, {"softcap": 2.0}], ids=str)
-def test_softmax_reads_an_int8_cache_as_it_is(kernels, queries, width, options, monkeypatch):
+@pytest.mark.parametrize(
+    "dtypes",
+    [(torch.int8, torch.int8), (torch.int16, torch.int8), (torch.int8, torch.int16)],
+    ids=str,
+)
+def test_softmax_reads_an_int8_cache_as_it_is(
+    kernels, queries, width, options, dtypes, monkeypatch
+):
     q, floats = torch.randn(2, queries, 4, width), torch.randn(2, 2, 2, 600, width)
     real = torch.rand(2, 600) > 0.1
     floats = floats.where(real[:, None, :, None], torch.nan)
-    rows = [int8.cache_rows(x) for x in floats]
+    rows = list(map(int8.cache_rows, floats, dtypes))
     options = options | {"causal": True, "offset": 600 - queries, "key_mask": real}
-    values = [formats.cache_values(formats.cache_rows(x), q.dtype).transpose(1, 2) for x in floats]
+    values = [
+        formats.cache_values(x, q.dtype).transpose(1, 2)
+        for x in map(formats.cache_rows, floats, dtypes)
+    ]
     if kernels != "portable":
         monkeypatch.setattr(formats, "cache_values", None)
     found = softmax_attention(q, *(x.transpose(1, 2) for x in rows), **options)
     assert_close(found, softmax_attention(q, *values, **options))
-    assert (values[0].transpose(1, 2) - floats[0]).nan_to_num().abs().max() < 0.03
+    error = (values[0].transpose(1, 2) - floats[0]).nan_to_num().abs().max()
+    assert error < 3.8 / torch.iinfo(dtypes[0]).max
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -146,7 +146,7 @@ class Softmax(NamedTuple):
         q = self.q
         batch, length, heads, _ = q.shape
         wide = accumulation_dtype(q.dtype)
-        width = self.v.shape[3] - (int8.SCALE_BYTES if self.v.dtype is torch.int8 else 0)
+        width = int8.channels(self.v)
         return (
             memory.empty(q, (batch, length, heads, width)),
             q.new_empty(batch if self.return_lse else 0, length, heads, dtype=wide),
@@ -364,13 +364,29 @@ class Linear(NamedTuple):
 
 
 class Int8Linear(NamedTuple):
-    """Result: activation(x Wᵀ + bias), where each row of x is rounded as W was. See `int8`."""
+    """Result: activation(x Wᵀ + bias), where each row of x is rounded as W was. See `int8`.
+
+    The gradient of x is the result's, rounded, times W. So it does not depend on x.
+    """
 
     x: Tensor  # (..., inputs)
-    packed: Tensor  # contiguous
     bias: Tensor | None  # (outputs,), of any float dtype but float64
+    packed: Tensor  # contiguous
     outputs: int  # for "swiglu", a multiple of 32
-    activation: str
+    activation: str  # Any other than "none" is for inference.
+
+    def unread(self, needed: Sequence[bool]) -> tuple[bool, ...]:
+        return True, True
+
+    def gradients(
+        self, of_x: Callable[..., Tensor], given: Sequence[Tensor], needed: Sequence[bool]
+    ) -> list[Tensor]:
+        """The backward pass of any back end, around its own `of_x(call, gradient)`."""
+        found = [of_x(self, given[0])] if needed[0] else []
+        if needed[1] and self.bias is not None:
+            rows = given[0].reshape(-1, self.outputs)
+            found.append(rows.sum(0, dtype=torch.float32).to(self.bias.dtype))
+        return found
 
     def empty_results(self) -> tuple[Tensor, ...]:
         return _empty_activated(self.x, self.outputs, self.activation)

@@ -1,35 +1,70 @@
 """The two int8 formats, which are the same on every processor.
 
-Packed weights are uint8 (outputs / 16, depth / 4 + 1, 16, 4), with the outputs padded to a multiple
-of 16 and the depth to one of 64. Entry [b, i, o, j] is 128 + the rounded weight of output 16b + o
-and mixed input 4i + j. The last [b, -1, o] holds the bits of that output's float32 scale.
+A weight W is shares · centreᵀ + rest · diag(spreads), as `int8_columns` finds them. The rest is
+rounded, after it is `mixed` as the inputs are. That leaves their products as they were, but spreads
+an outlier over up to 768 channels, so that one scale for a whole row loses little.
 
-Inputs and weights are both `mixed` first. That leaves their products as they are, but spreads an
-outlier over up to 768 channels, so that one scale for a whole row loses little.
+Packed weights are uint8 (outputs / 16 + 1, depth / 4 + 2, 16, 4), with the outputs padded to a
+multiple of 16 and the depth to one of 64. Four axes fit no float layer. Floats are float32.
 
-A row of an int8 cache is its rounded entries, and then the four bytes of its scale.
+    [b, i, o, j]    128 + the rounded weight of output 16b + o and mixed input 4i + j
+    [b, -2, o]      that output's scale
+    [b, -1, o]      its share
+    [-1]            `depth` factors, which are sign · spread / `mixed_together`; the centre; zeros;
+                    and as the last eight bytes of any version from 2 on, "ft-int8" and the version
+
+Version 1 has neither shares nor that last block.
+
+A row of an int8 cache is its rounded entries, in int8 or int16, and then the bytes of its scale.
 """
+
+from functools import reduce
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .int8_columns import balance
+
+VERSION = 2
 #: Up to this depth, no sum of products leaves 32 bits.
 DEEPEST = 1 << 17
-SCALE_BYTES = 4
+#: So many outputs share a scale in a row of their gradient.
+GRADIENT_GROUP = 256
+#: For each dtype of a cache, the entries of a row that hold its scale.
+SCALE_ENTRIES = {torch.int8: 4, torch.int16: 2}
+_MARK = b"ft-int8"
 _OFFSET = 128
 _ENTRIES_AT_ONCE = 1 << 18
 
 
 def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int, int]:
-    return -(-outputs // 16), -(-inputs // 64) * 16 + 1, 16, 4
+    return -(-outputs // 16) + 1, -(-inputs // 64) * 16 + 2, 16, 4
 
 
 def upgraded(packed: Tensor, shape: tuple[int, int]) -> Tensor:
-    """A weight (outputs, inputs) that any release packed, in today's format."""
-    if packed.dtype is not torch.uint8 or packed.shape != packed_shape(*shape):
-        raise ValueError(f"{tuple(packed.shape)} of {packed.dtype} is no int8 form of {shape}.")
-    return packed
+    """A weight (outputs, inputs) that any release packed, in today's format. Its products stay."""
+    blocks, lines, *line = packed_shape(*shape)
+    is_bytes = packed.dtype is torch.uint8
+    if is_bytes and packed.shape == (blocks - 1, lines - 1, *line):
+        new = pad(packed, (0, 0, 0, 0, 0, 1, 0, 1)).contiguous()
+        ones = torch.ones(shape[1], dtype=torch.float32, device=packed.device)
+        _write_columns(new, ones, 0 * ones)
+        return new
+    fits = is_bytes and packed.shape == (blocks, lines, *line)
+    end = bytes(packed.reshape(-1)[-8:].tolist()) if is_bytes and not packed.is_meta else b""
+    if end[:-1] == _MARK and end[-1] > VERSION:
+        raise ValueError(
+            f"This int8 weight has format {end[-1]}, but this release reads up to {VERSION}. "
+            "Upgrade fast-transformers-next."
+        )
+    # Zeros are a layer that waits for its weights.
+    if fits and (packed.is_meta or end == _MARK + bytes([VERSION]) or not packed.any()):
+        return packed
+    raise ValueError(
+        f"A tensor {tuple(packed.shape)} of {packed.dtype} is not the int8 form that "
+        f"fast_transformers gives a weight of {tuple(shape)}."
+    )
 
 
 def mixed_together(depth: int) -> int:
@@ -40,6 +75,19 @@ def _signs(x: Tensor) -> Tensor:
     """Without them, the mean of a row would end up in one channel."""
     numbers = torch.arange(x.shape[-1], device=x.device) % 256 + 1
     return (1 - 2 * (numbers**3 * 2654435761 // 2**31 % 2)).to(x.dtype)
+
+
+def padded(x: Tensor) -> Tensor:
+    """Float32, with zeros up to a multiple of 64 channels."""
+    return pad(x.float(), (0, -x.shape[-1] % 64))
+
+
+def ordered_dot(x: Tensor, y: Tensor) -> Tensor:
+    """(..., 1), for a multiple of 64 channels. Every back end adds the terms in this order."""
+    sums = reduce(torch.add, (x * y).split(64, -1))
+    while sums.shape[-1] > 1:
+        sums = torch.add(*sums.chunk(2, -1))
+    return sums
 
 
 def _spread(x: Tensor) -> Tensor:
@@ -56,22 +104,42 @@ def _spread(x: Tensor) -> Tensor:
     return torch.cat([a - 2 * (b + c), b - 2 * (a + c), c - 2 * (a + b)], -1)
 
 
-def mixed(x: Tensor, is_input: bool) -> Tensor:
-    """Float32 (..., depth): fixed signs, then `_spread`. Inputs bear 1/size, and weights 1/9."""
-    x = pad(x.float(), (0, -x.shape[-1] % 64))
-    growth = mixed_together(x.shape[-1]) if is_input else 1 if x.shape[-1] % 3 else 9
-    return _spread(x * (_signs(x) / growth))
+def _columns(packed: Tensor) -> tuple[Tensor, Tensor]:
+    """The factors and the centre, each (depth,)."""
+    depth = 4 * (packed.shape[1] - 2)
+    floats = packed[-1].flatten()[: 8 * depth].clone().view(torch.float32)
+    return floats[:depth], floats[depth:]
 
 
-def rounded(x: Tensor, in_pairs: bool = False) -> tuple[Tensor, Tensor]:
-    """Whole floats within ±127, and scales (..., 1). A row that is not finite has a NaN scale.
+def _write_columns(packed: Tensor, spreads: Tensor, centre: Tensor) -> None:
+    spreads, last = padded(spreads), packed[-1].view(-1)
+    factors = spreads * _signs(spreads) / mixed_together(len(spreads))
+    last.zero_()
+    last[: 8 * len(factors)] = torch.cat([factors, padded(centre)]).view(torch.uint8)
+    last[-8:] = last.new_tensor([*_MARK, VERSION])
+
+
+def mixed(x: Tensor, packed: Tensor) -> tuple[Tensor, Tensor]:
+    """Inputs as the rounded weights meet them, (..., depth); and times the centre, (..., 1)."""
+    x, (factors, centre) = padded(x), _columns(packed)
+    return _spread(x * factors), ordered_dot(x, centre)
+
+
+def unmixed(rows: Tensor, scales: Tensor | float, shares: Tensor, packed: Tensor) -> Tensor:
+    """The transpose of `mixed`, of rows · scales and shares."""
+    factors, centre = _columns(packed)
+    return _spread(rows) * (factors * scales) + centre * shares
+
+
+def rounded(x: Tensor, in_pairs: bool = False, top: float = 127) -> tuple[Tensor, Tensor]:
+    """Whole floats within ±top, and scales (..., 1). A row that is not finite has a NaN scale.
 
     A product's input is rounded `in_pairs`: two neighbours have |a| + |b| ≤ 127. That costs half
     a bit, and lets a processor without dot products add four terms in 16 bits.
     """
     sizes = x.abs().unflatten(-1, (-1, 2)).sum(-1) if in_pairs else x.abs()
     peaks = sizes.amax(-1, keepdim=True)
-    top = 126.875 if in_pairs else 127  # Two roundings may add 1.
+    top = top - 0.125 if in_pairs else top  # Two roundings may add 1.
     scales = (peaks.clamp(min=1e-30) / top).where(peaks.isfinite(), torch.nan)
     return (x * (1 / scales)).round().nan_to_num(0), scales
 
@@ -79,34 +147,53 @@ def rounded(x: Tensor, in_pairs: bool = False) -> tuple[Tensor, Tensor]:
 def pack(weight: Tensor) -> Tensor:
     """From (outputs, inputs), a few rows at a time."""
     packed = weight.new_empty(packed_shape(*weight.shape), dtype=torch.uint8)
+    if weight.is_meta:
+        return packed
+    weight = weight.detach()
+    shares, centre, spreads = balance(weight)
+    # Smaller factors would be subnormal, which the kernels take for zero.
+    spreads = spreads.clamp(min=1e-35).where(spreads > 0, 0)
+    _write_columns(packed, spreads, centre)
+    inverses = padded((1 / spreads).where(spreads > 0, 0))
+    inverses *= _signs(inverses) / (1 if len(inverses) % 3 else 9)  # See `_spread`.
     blocks = max(_ENTRIES_AT_ONCE // (16 * weight.shape[1]), 1)
-    for target, rows in zip(packed.split(blocks), weight.detach().split(16 * blocks), strict=True):
-        whole, scales = rounded(mixed(pad(rows, (0, 0, 0, -len(rows) % 16)), is_input=False))
-        lines = torch.cat([(whole + _OFFSET).byte(), scales.view(torch.uint8)], 1)
+    pieces = (
+        packed[:-1].split(blocks),
+        weight.split(16 * blocks),
+        shares[:, None].split(16 * blocks),
+    )
+    for target, rows, share in zip(*pieces, strict=True):
+        rows, share = (pad(x, (0, 0, 0, -len(x) % 16)) for x in (rows, share))
+        whole, scales = rounded(_spread(padded(rows - share * centre) * inverses))
+        floats = torch.cat([scales, share], 1).view(torch.uint8)
+        lines = torch.cat([(whole + _OFFSET).byte(), floats], 1)
         target.copy_(lines.view(len(target), 16, -1, 4).transpose(1, 2))
     return packed
 
 
-def integers(packed: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
-    """What `rounded` gave for these outputs."""
+def integers(packed: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """What `rounded` gave for these outputs, and their shares (len(outputs), 1)."""
     lines = packed[outputs // 16, :, outputs % 16]
-    return lines[:, :-1].flatten(1).float() - _OFFSET, lines[:, -1].contiguous().view(torch.float32)
+    floats = lines[:, -2:].flatten(1).contiguous().view(torch.float32)
+    return lines[:, :-2].flatten(1).float() - _OFFSET, floats[:, :1], floats[:, 1:]
 
 
 def unpack(packed: Tensor, outputs: Tensor, inputs: int) -> Tensor:
     """Float32 (len(outputs), inputs): the weights that these outputs stand for."""
-    whole, scales = integers(packed, outputs)
-    factors = _signs(whole) * (scales / mixed_together(whole.shape[1]))
-    return (_spread(whole) * factors)[:, :inputs]
+    return unmixed(*integers(packed, outputs), packed)[:, :inputs]
 
 
-def cache_rows(x: Tensor) -> Tensor:
-    whole, scales = rounded(x.detach().float())
-    return torch.cat([whole.to(torch.int8), scales.contiguous().view(torch.int8)], -1)
+def channels(x: Tensor) -> int:
+    """The width of floats, or of the floats that the rows of a cache stand for."""
+    return x.shape[-1] - SCALE_ENTRIES.get(x.dtype, 0)
+
+
+def cache_rows(x: Tensor, dtype: torch.dtype = torch.int8) -> Tensor:
+    whole, scales = rounded(x.detach().float(), top=torch.iinfo(dtype).max)
+    return torch.cat([whole.to(dtype), scales.contiguous().view(dtype)], -1)
 
 
 def cache_values(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    scales = (
-        rows[..., -SCALE_BYTES:].clone(memory_format=torch.contiguous_format).view(torch.float32)
-    )
-    return (rows[..., :-SCALE_BYTES] * scales).to(dtype)
+    width = channels(rows)
+    scales = rows[..., width:].clone(memory_format=torch.contiguous_format).view(torch.float32)
+    return (rows[..., :width] * scales).to(dtype)

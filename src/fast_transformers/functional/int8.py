@@ -1,4 +1,4 @@
-"""Products, lookups and caches in eight bits. None has a gradient."""
+"""Products, lookups and caches in eight bits. Only the products have gradients."""
 
 import torch
 from torch import Tensor
@@ -9,11 +9,16 @@ from ..backends import calls, int8, native
 from .checks import FLOATS
 from .dense import activate, suits_kernel
 
+_MOST_SPREADS = 32  # Up to which a row's peak leaves four steps of int8 to a typical spread.
+
 
 def linear(
     x: Tensor, packed: Tensor, bias: Tensor | None, shape: tuple[int, int], activation: str = "none"
 ) -> Tensor:
-    """activation(x Wᵀ + bias), where W (outputs, inputs) is `packed`."""
+    """activation(x Wᵀ + bias), where W (outputs, inputs) is `packed`.
+
+    It is differentiable in x and bias. The gradient of x is an int8 product too.
+    """
     outputs, inputs = shape
     if x.dtype not in FLOATS or x.shape[-1:] != (inputs,) or x.device != packed.device:
         raise ValueError(
@@ -28,8 +33,9 @@ def linear(
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     bias = bias.float() if bias is not None and bias.dtype is torch.float64 else bias
-    fused = "none" if activation == "swiglu" and outputs % 32 else activation
-    (y,) = _operators.int8_linear(calls.Int8Linear(x, packed, bias, outputs, fused))
+    is_apart = recorded(x, bias) or (activation == "swiglu" and outputs % 32)
+    fused = "none" if is_apart else activation
+    (y,) = _operators.int8_linear(calls.Int8Linear(x, bias, packed, outputs, fused))
     return y if fused == activation else activate(y, activation)
 
 
@@ -54,19 +60,35 @@ def _check(packed: Tensor, shape: tuple[int, int]) -> None:
         )
 
 
-def cache_rows(x: Tensor) -> Tensor:
-    """Keys or values (N, H, T, E) as rows of an int8 cache, (N, H, T, E + 4)."""
-    return native.cache_rows(x) if suits_kernel(x) else int8.cache_rows(x)
+def cache_rows(x: Tensor, dtype: torch.dtype = torch.int8) -> Tensor:
+    """Keys or values (N, H, T, E) as rows of a cache: int8 (..., E + 4), or int16 (..., E + 2)."""
+    return native.cache_rows(x, dtype) if suits_kernel(x) else int8.cache_rows(x, dtype)
+
+
+def is_cache(x: object) -> bool:
+    """Whether it has a dtype that `cache_rows` gives."""
+    return getattr(x, "dtype", None) in int8.SCALE_ENTRIES
+
+
+def cache_dtype(samples: Tensor) -> torch.dtype:
+    """int8 if that tells keys or values like these apart, else int16. They are (N, H, E).
+
+    A row's step follows its largest channel. So a large bias, or one channel in other units, leaves
+    few steps for what varies between tokens.
+    """
+    samples = samples.float()
+    peaks, spreads = samples.abs().amax(2).median(0).values, samples.std(0).median(1).values
+    return torch.int16 if (peaks > _MOST_SPREADS * spreads).any() else torch.int8
 
 
 def readable(
     q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]:
     """Floats for an int8 cache. If the kernel can read that as it is, they only stand in for it."""
-    if (k.dim(), v.dim()) != (4, 4) or min(k.shape[3], v.shape[3]) <= int8.SCALE_BYTES:
+    if (k.dim(), v.dim()) != (4, 4) or min(map(int8.channels, (k, v))) <= 0:
         raise TypeError("k and v are int8, but are not the rows of an int8 cache.")
     is_usual = k.stride(3) == v.stride(3) == 1 and abs(scale or 0) <= 1 and not recorded(*others)
     if not (is_usual and suits_kernel(q, others=(k, v)) and k.shape[0] == v.shape[0] == q.shape[0]):
         return int8.cache_values(k, q.dtype), int8.cache_values(v, q.dtype), None
-    blanks = [q.new_empty(()).expand(*x.shape[:3], x.shape[3] - int8.SCALE_BYTES) for x in (k, v)]
+    blanks = [q.new_empty(()).expand(*x.shape[:3], int8.channels(x)) for x in (k, v)]
     return blanks[0], blanks[1], (k, v)

@@ -193,7 +193,7 @@ def softmax_attention(
         y (N,L,H,D), contiguous; or (y, lse), with lse (N,L,H) in float32 (float64 for float64).
     """
     reach, rounded = _reach(causal, window, offset), None
-    if getattr(k, "dtype", None) is torch.int8 is getattr(v, "dtype", None):
+    if int8.is_cache(k) and int8.is_cache(v):
         k, v, rounded = int8.readable(q, k, v, mask, sinks, scale=scale)
     call = _call(
         q, k, v, reach, key_mask, mask, scale, dropout, cu_seqlens,

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .._layers.dense import embed, project
 from .._replay.steps import replayed
 from ..attention.full_attention import ExactSoftmax
-from ..functional.int8 import cache_rows
+from ..functional.int8 import cache_dtype, cache_rows
 from ._evaluation import in_eval_mode
 from ._prompt_cache import Place, Text
 from ._sampling import Chooser, Sampler, listed
@@ -83,13 +83,22 @@ def _step(
 
 
 def _empty_int8_state(twin: Any, tokens: Tensor) -> list[Any]:
-    """Keys and values join a cache in its own dtype, so that even the prompt reads them rounded."""
-    _, state = twin.encoder.prefill(twin.embedding(tokens[:, :0]))
-    for layer, entry in zip(twin.encoder.layers, state, strict=True):
+    """Keys and values join a cache in its own dtype, so that even the prompt reads them rounded.
+
+    Fixed tokens show which need 16 bits. So that depends on the model, and on no prompt or batch.
+    """
+    pairs = torch.arange(1, 13, device=tokens.device) * twin.embedding.num_embeddings // 13
+    _, samples = twin.encoder.prefill(twin.embedding(pairs.view(-1, 2)))
+    state: list[Any] = []
+    for layer, entry in zip(twin.encoder.layers, samples, strict=True):
         inner = layer.attention.inner_attention
-        if isinstance(getattr(inner, "inner_attention", None) or inner, ExactSoftmax):
-            entry[:2] = map(cache_rows, entry[:2])
-    return state  # type: ignore[no-any-return]
+        if not isinstance(getattr(inner, "inner_attention", None) or inner, ExactSoftmax):
+            state.append(None)
+            continue
+        empty = [x.new_zeros(len(tokens), *x.shape[1:]) for x in entry]
+        cache = [cache_rows(empty[i][:, :, :0], cache_dtype(entry[i][:, :, -1])) for i in (0, 1)]
+        state.append(cache + empty[2:])
+    return state
 
 
 class Rereader:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..._support.private_names import first_fault
 from ..._support.torch_internals.tracing import constant_when_compiling
 from ..calls import KMeans
 from . import _library, _scan, _softmax
@@ -22,7 +23,7 @@ from ._dense import (
     outruns_torch,
     torch_is_tuned,
 )
-from ._int8 import cache_rows, int8_linear, lookup, sample
+from ._int8 import cache_rows, int8_linear, int8_linear_backward, lookup, sample
 from ._library import launches
 from ._program import ADDRESS, SCRATCH, SIZES, STRIDES, Patch, Program, run_kernel
 from ._rotary import rotate
@@ -47,7 +48,7 @@ def _unavailable() -> str | None:
         _library.active()
     except _library.Unavailable as error:
         return str(error)
-    return None
+    return first_fault("torch")
 
 
 def instruction_set() -> str:

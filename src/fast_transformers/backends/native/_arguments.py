@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 4, torch.int64: 5}
-DTYPES |= {torch.uint8: 6, torch.int8: 7}
+DTYPES |= {torch.uint8: 6, torch.int8: 7, torch.int16: 8}
 
 # `Tensor` in csrc/core/tensor.h: a pointer, a dtype, four sizes and four strides. By axes.
 _PACK_TENSOR = [struct.Struct("=Qq" + 2 * f"{n}q{8 * (4 - n)}x").pack for n in range(5)]

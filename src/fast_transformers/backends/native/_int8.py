@@ -1,6 +1,6 @@
 """The calls of csrc/int8, and of the kernel that ends a step of generation."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,13 +24,26 @@ def _multiply(call: Int8Linear, dots: str) -> Tensor:
     return y
 
 
+def _multiply_back(call: Int8Linear, gradient: Tensor, dots: str | None = None) -> Tensor:
+    found = memory.empty(gradient, call.x.shape, call.x.dtype)
+    _library.active().run(
+        "int8_linear_backward",
+        y_gradient=_table(gradient),
+        weight=call.packed,
+        x_gradient=_table(found),
+        dots=dots or best_dots(gradient.shape[:-1].numel()),
+    )
+    return found
+
+
 @cache
 def _unit_is_exact() -> bool:
     """AMX is used only once it has given this processor's own plain result, bit for bit."""
     with without_function_modes():
         x = torch.arange(40 * 192, dtype=torch.float32, device="cpu").view(40, 192).square().sin()
-        call = Int8Linear(x, int8.pack(x.flip(1)), None, 40, "none")
-        return torch.equal(_multiply(call, "unit"), _multiply(call, "plain"))
+        call = Int8Linear(x, None, int8.pack(x.flip(1)), 40, "none")
+        ways = _multiply, partial(_multiply_back, gradient=x[:, :40])
+        return all(torch.equal(way(call, dots="unit"), way(call, dots="plain")) for way in ways)
 
 
 def best_dots(rows: int) -> str:
@@ -44,6 +57,10 @@ def int8_linear(call: Int8Linear) -> tuple[Tensor, ...]:
     return (_multiply(call, best_dots(call.x.shape[:-1].numel())),)
 
 
+def int8_linear_backward(call: Int8Linear, results: object, *wanted: Any) -> list[Tensor]:
+    return call.gradients(_multiply_back, *wanted)
+
+
 @profiled
 def lookup(table: Tensor, tokens: Tensor, like: Tensor, width: int) -> Tensor:
     """(..., width) in the dtype of `like`. `table` is packed or floats, and holds every token."""
@@ -53,8 +70,8 @@ def lookup(table: Tensor, tokens: Tensor, like: Tensor, width: int) -> Tensor:
 
 
 @profiled
-def cache_rows(x: Tensor) -> Tensor:
-    y = x.new_empty(*x.shape[:3], x.shape[3] + int8.SCALE_BYTES, dtype=torch.int8)
+def cache_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+    y = x.new_empty(*x.shape[:3], x.shape[3] + int8.SCALE_ENTRIES[dtype], dtype=dtype)
     _library.active().run("round_rows", x=x, y=y)
     return y
 

@@ -12,7 +12,7 @@ from ._dense import (
     norm_backward,
     swiglu,
 )
-from ._int8 import int8_linear
+from ._int8 import int8_linear, int8_linear_backward
 from ._scan import scan, scan_backward
 from ._selection import hash_bits, kmeans, top_blocks, top_keys
 from ._selective import selective_scan, selective_scan_backward

@@ -1,9 +1,13 @@
 """The product with int8 weights. Its sums are the kernels' exact integers."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..._support.autocast import without_autocast
+from ..._support.torch_internals.tensors import recorded
+from ..._support.torch_internals.tracing import is_exporting, needs_plain_torch
 from .. import int8
 from ..calls import Int8Linear
 from ._dense import ACTIVATIONS
@@ -13,14 +17,38 @@ _OUTPUTS_AT_ONCE = 4096
 
 
 def int8_linear(call: Int8Linear) -> tuple[Tensor]:
-    x, x_scales = int8.rounded(int8.mixed(call.x, is_input=True), in_pairs=True)
+    mixed, along_centre = int8.mixed(call.x.detach(), call.packed)
+    x, x_scales = int8.rounded(mixed, in_pairs=True)
+    # Rounding has no derivative. Whoever differentiates this code gets that of the float product.
+    is_followed = recorded(call.x) or (needs_plain_torch() and not is_exporting())
     pieces = []
     with without_autocast(x):
         for outputs in torch.arange(call.outputs, device=x.device).split(_OUTPUTS_AT_ONCE):
-            weight, scales = int8.integers(call.packed, outputs)
+            weight, scales, shares = int8.integers(call.packed, outputs)
             slices = zip(x.split(_EXACT_DEPTH, -1), weight.split(_EXACT_DEPTH, 1), strict=True)
             sums = torch.stack([(a @ b.t()).int() for a, b in slices]).sum(0)
-            pieces.append(sums.float() * x_scales * scales[:, 0])
+            pieces.append(sums.float() * x_scales * scales[:, 0] + along_centre * shares[:, 0])
+            if is_followed:
+                zeros = int8.padded(call.x - call.x.detach())
+                floats = int8.unmixed(weight, scales, shares, call.packed)
+                pieces[-1] = pieces[-1] + zeros @ floats.t()
     y = torch.cat(pieces, -1)
     y = ACTIVATIONS[call.activation](y if call.bias is None else y + call.bias.float())
     return (y.to(call.x.dtype).contiguous(),)
+
+
+def _multiply_back(call: Int8Linear, gradient: Tensor) -> Tensor:
+    sums = along_centre = gradient.new_zeros((), dtype=torch.float32)
+    groups = torch.arange(call.outputs, device=gradient.device).split(int8.GRADIENT_GROUP)
+    with without_autocast(gradient):
+        for outputs, part in zip(groups, gradient.split(int8.GRADIENT_GROUP, -1), strict=True):
+            weight, scales, shares = int8.integers(call.packed, outputs)
+            whole, row_scales = int8.rounded(int8.padded(part * scales[:, 0]), in_pairs=True)
+            sums = sums + (whole[..., : len(weight)] @ weight) * row_scales
+            along_centre = along_centre + int8.ordered_dot(*map(int8.padded, (part, shares[:, 0])))
+    found = int8.unmixed(sums, 1.0, along_centre, call.packed)[..., : call.x.shape[-1]]
+    return found.to(call.x.dtype).contiguous()
+
+
+def int8_linear_backward(call: Int8Linear, results: object, *wanted: Any) -> list[Tensor]:
+    return call.gradients(_multiply_back, *wanted)

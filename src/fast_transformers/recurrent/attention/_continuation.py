@@ -13,7 +13,7 @@ from ...attention.context import Context, Rotate
 from ...feature_maps.base import FeatureMap
 from ...functional import delta_attention, linear_attention, softmax_attention
 from ...functional.convolution import short_convolution
-from ...functional.int8 import cache_rows
+from ...functional.int8 import cache_rows, is_cache
 from ...functional.padding import padding_first, spanned
 from ._features import carried
 
@@ -163,8 +163,8 @@ class Continuation(Context):
         if (cache := self._take(2)) is None:  # Copies, so that the caller may reuse its tensors.
             new += [] if real is None else [real]
             return [x.clone(memory_format=torch.contiguous_format) for x in new]
-        if cache[0].dtype is torch.int8:
-            new = list(map(cache_rows, new))
+        if is_cache(cache[0]):
+            new = [cache_rows(x, old.dtype) for x, old in zip(new, cache, strict=True)]
         for old, x in zip(cache, new, strict=True):
             if old.dim() != 4 or old.shape[1] != x.shape[1] or old.shape[3] != x.shape[3]:
                 raise ValueError(

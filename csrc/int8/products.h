@@ -1,0 +1,118 @@
+// Rounded rows times packed weights. The sums over a whole depth stay in registers, as exact
+// integers. Then land(row, column, vector) takes them, times the row's scale.
+#pragma once
+
+#include "core/byte_dots.h"
+#include "core/matrix_unit.h"
+#include "int8/rows.h"
+
+enum class Dots : uint64_t { kPlain = word("plain"), kFused = word("fused"), kUnit = word("unit") };
+
+constexpr Index kTaskRows = 192, kSquare = 32;  // The first is whole tiles of any kind.
+constexpr Index kPanel = 64;
+constexpr int kWidest = kRegisters / 8;  // Vectors in a tile of several rows.
+
+// Rows that are rounded for a product. There must be room for kSquare more.
+struct Factors {
+  Matrix bytes;
+  Rounded* rounded;
+
+  // In floats.
+  static Index room_for(Index depth, Dots dots) { return depth / (dots == Dots::kPlain ? 2 : 4); }
+  int8_t* operator[](Index row) const { return reinterpret_cast<int8_t*>(bytes[row]); }
+
+  void set(Index row, const float* source, Index depth, Dots dots) const {
+    rounded[row] = round_row<true>(source, depth, (*this)[row]);
+    if (dots == Dots::kPlain) PlainDots::append_excess((*this)[row], depth);
+  }
+};
+
+// Up to kPanel outputs of a weight, in blocks of lines.
+struct Panel {
+  const char* data;
+  Index block_bytes, lines, columns;
+  uintptr_t ahead;  // How far away the next panel lies, which is fetched meanwhile; or 0.
+
+  const char* column(size_t j) const {
+    return data + j / kBlockOutputs * block_bytes + j % kBlockOutputs * 4;
+  }
+};
+
+template <class Way, int Tall, int Wide, bool Fetches, class Land>
+__attribute__((noinline)) void tile(const Factors& x, const Panel& weight, Index row, Index column,
+                                    const Land& land) {
+  const char* columns[Wide];
+  FT_UNROLL for (int v = 0; v < Wide; ++v) columns[v] = weight.column(column + v * kLanes);
+  const Index lines = weight.lines;
+  const Factors rows{x.bytes.from(row, 0), x.rounded + row};
+  Bits sums[Tall][Wide];
+  FT_UNROLL for (int r = 0; r < Tall; ++r) {
+    const uint32_t excess = Way::kKeepsOffset ? uint32_t(rows.rounded[r].sum) * kWeightOffset : 0;
+    FT_UNROLL for (int v = 0; v < Wide; ++v) sums[r][v] = Bits{} - excess;
+  }
+  for (Index line = 0; line < lines; line += Way::kLines) {
+    Bits stored[Wide][Way::kLines];
+    FT_UNROLL for (int v = 0; v < Wide; ++v) {
+      FT_UNROLL for (int i = 0; i < Way::kLines; ++i) {
+        const char* place = columns[v] + (line + i) * kBlockLine;
+        stored[v][i] = load<Bits>(place);
+        if (Fetches && v * kLanes % kBlockOutputs == 0) prefetch(uintptr_t(place) + weight.ahead);
+      }
+    }
+    FT_UNROLL for (int r = 0; r < Tall; ++r) {
+      FT_UNROLL for (int v = 0; v < Wide; ++v) {
+        sums[r][v] = Way::add(sums[r][v], stored[v], rows[r] + 4 * line, 4 * lines);
+      }
+    }
+  }
+  const Land own = land;  // No store can change a copy, so it stays in registers.
+  FT_UNROLL for (int r = 0; r < Tall; ++r) {
+    const float scale = rows.rounded[r].scale;
+    FT_UNROLL for (int v = 0; v < Wide; ++v) {
+      own(row + r, column + v * kLanes, __builtin_convertvector((Ints)sums[r][v], Vec) * scale);
+    }
+  }
+}
+
+// Covers the rows with the largest tiles that fit. The first row of them fetches the next panel.
+template <class Way, int Tall = Way::kRows, class Land>
+void cover(const Factors& x, Index rows, const Panel& weight, const Land& land, Index row = 0) {
+  constexpr int kWide = Tall == 1 ? 4 : kWidest;
+  for (; row + Tall <= rows; row += Tall) {
+    const auto wide = row || !weight.ahead ? tile<Way, Tall, kWide, false, Land>
+                                           : tile<Way, Tall, kWide, true, Land>;
+    Index j = 0;
+    for (; j + kWide * kLanes <= weight.columns; j += kWide * kLanes) wide(x, weight, row, j, land);
+    for (; j < weight.columns; j += kLanes) tile<Way, Tall, 1, false>(x, weight, row, j, land);
+  }
+  if constexpr (Tall > 1) cover<Way, Tall / 2>(x, rows, weight, land, row);
+}
+
+template <class Land>
+void cover_on_unit(const Factors& x, Index rows, const Panel& weight, const Land& land) {
+  alignas(64) float square[kSquare][kSquare];
+  for (Index row = 0; row < rows; row += kSquare) {
+    for (Index column = 0; column < weight.columns; column += kSquare) {
+      const Index columns = std::min(kSquare, weight.columns - column);
+      const char* block = weight.column(column);
+      MatrixUnit::multiply_bytes({square[0], kSquare}, x[row], 4 * x.bytes.stride, block,
+                                 block + (columns > kBlockOutputs ? weight.block_bytes : 0),
+                                 4 * weight.lines);
+      for (Index i = 0; i < std::min(kSquare, rows - row); ++i) {
+        const Rounded rounded = x.rounded[row + i];
+        for (Index j = 0; j < columns; j += kLanes) {
+          const Bits sums = load<Bits>(square[i] + j) - uint32_t(rounded.sum) * kWeightOffset;
+          land(row + i, column + j, __builtin_convertvector((Ints)sums, Vec) * rounded.scale);
+        }
+      }
+    }
+  }
+}
+
+// With kUnit, a MatrixUnit must be alive.
+template <class Land>
+void multiply_bytes(Dots dots, const Factors& x, Index rows, const Panel& weight, Land land) {
+  dots == Dots::kUnit    ? cover_on_unit(x, rows, weight, land)
+  : dots == Dots::kFused ? cover<FusedDots>(x, rows, weight, land)
+                         : cover<PlainDots>(x, rows, weight, land);
+}
