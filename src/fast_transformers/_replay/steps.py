@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._support.plain import is_plain, is_shipped_function, shipped_methods
-from .._support.snapshot import Snapshot
+from .._support.snapshot import CONTAINERS, Snapshot, held_by, within
 from .._support.torch_internals.modules import CALL_HOOK_TABLES, has_global_hooks
-from .._support.torch_internals.tensors import is_strided, layout_check
+from .._support.torch_internals.tensors import is_strided, layout_check, stored_in
 from ..events import AttentionEvent, EventDispatcher, IntermediateOutput
 from ._replayer import Replayer, may_replay
 
@@ -17,14 +17,18 @@ PADDING = "_real_keys"
 
 
 class Guard:
-    """Tells, in microseconds, whether anything has been set in a tree of modules."""
+    """Tells, in microseconds, whether anything has been set or edited in a tree of modules."""
 
     def __init__(self, root: nn.Module) -> None:
         self.modules = modules = list(root.modules())
         self._kinds = list(map(type, modules))
-        held = [x for module in modules for x in vars(module).values()]
-        tensors = [*root.parameters(), *root.buffers(), *(x for x in held if isinstance(x, Tensor))]
-        self.weights = list(filter(is_strided, tensors))
+        # The root reads no container. Its own, such as a vocabulary, would only cost time.
+        options = list(within(x for module in modules[1:] for x in held_by(module).values()))
+        held = [*vars(root).values(), *options]
+        loose = [x for x in held if isinstance(x, Tensor)]
+        whole = [*root.parameters(), *root.buffers(), *loose]
+        self.tensors = [part for x in whole for part in stored_in(x)]
+        self.weights = list(filter(is_strided, self.tensors))
         # A module lists the classes, other than modules, whose methods its step runs.
         helpers = [kind for module in modules for kind in getattr(module, "_step_helpers", ())]
         self._classes = list({*self._kinds, *helpers})
@@ -41,7 +45,8 @@ class Guard:
         tables = (t for x in modules for t in (vars(x), x._modules, x._parameters, x._buffers))
         dispatchers = {x for x in held if isinstance(x, EventDispatcher)}
         dicts += [*filter(None, tables), *(t for x in dispatchers for t in (vars(x), x._listeners))]
-        self._snapshot = Snapshot(dicts)
+        dicts += [vars(x) for x in whole if not is_strided(x)]  # An int8 weight's parts.
+        self._snapshot = Snapshot([*dicts, *(x for x in options if isinstance(x, CONTAINERS))])
         # `.data =` and `.to()` put other memory under the same Parameter.
         self._are_alike = layout_check(self.weights)
         self._addresses = list(map(Tensor.data_ptr, self.weights))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._support.options import plain
 from .._support.torch_internals.tensors import ordinary
 from ..backends import native
 from .checks import accumulation_dtype
@@ -60,7 +61,9 @@ def rotate(
     lengthen the result, though not if it is turned `again`.
     """
     half = turned_channels(tensors[0].shape[-1], base, fraction) // 2
-    turns, gain = frequencies(half, base, None if scaling is None else tuple(scaling.items()))
+    # Numbers, since a cache would know a tensor by its identity.
+    items = None if scaling is None else tuple((key, plain(x)) for key, x in scaling.items())
+    turns, gain = frequencies(half, base, items)
     gain = 1.0 if again else gain
     q, k = tensors[0].shape, tensors[-1].shape
     if suits_kernel(*tensors) and ordinary(positions) and positions.dtype is torch.int64:
