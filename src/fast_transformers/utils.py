@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ._layers.blocks import Stack
 from .masking import BaseMask, FullMask, LengthMask
 from .recurrent.attention.stepping import stepping_class
+from .recurrent.calling import lost_in_a_twin
 from .recurrent.steps import PADDING, with_padding
 from .recurrent.transformers import RecurrentTransformerDecoder, RecurrentTransformerEncoder
 from .recurrent.twin import Follower, declared_twin
@@ -53,6 +54,9 @@ def to_recurrent(model: nn.Module) -> nn.Module:
     Its steps equal the model under a causal mask. It shares the model's parameters and buffers,
     and follows its later changes, such as an adapter. It starts in the model's mode, and then has
     its own.
+
+    A hook or a patched forward on the stack, a layer or an attention expects whole sequences. It
+    is refused with a TypeError, now or at the first call after it came. Hook the twin instead.
     """
     follower = Follower(model, _recurrent_class)
     vars(follower.twin)["_follower"] = follower
@@ -73,12 +77,19 @@ def _recurrent_class(module: nn.Module, path: tuple[str, ...]) -> type[nn.Module
             twin = declared_twin(kind, _ROLES[name])
         case _:
             return None
-    if twin is None or "forward" in vars(module):
+    where = ".".join(path) or "model"
+    if twin is None:
         raise _NoTwinError(
-            f"{'.'.join(path) or 'model'} is a {kind.__name__}, which has no known recurrent form. "
+            f"{where} is a {kind.__name__}, which has no known recurrent form. "
             "The library's encoders and decoders do, with any self attention that can be causal "
             "and states its rule as `attend`, and full or linear cross attention. For other "
             "classes, build the recurrent model and call make_mirror."
+        )
+    if lost := lost_in_a_twin(module):
+        raise _NoTwinError(
+            f"{where} has {lost}, which expects whole sequences, so a twin cannot run it. Remove "
+            "it, and give the twin one for steps. Or build the recurrent model and call "
+            "make_mirror, which shares only the weights."
         )
     return twin
 

@@ -54,7 +54,6 @@ def test_make_mirror_names_a_missing_module():
 
 def test_to_recurrent_leaves_the_model_and_the_random_state_alone():
     model = encoder().train()
-    model.layers[0].register_forward_hook(lambda module, args, y: y * 2)
     random_state = torch.get_rng_state()
     twin = to_recurrent(model).eval()
     assert type(twin) is RecurrentTransformerEncoder and type(model) is TransformerEncoder
@@ -146,7 +145,6 @@ def test_a_twin_refuses_a_later_change_that_cannot_step():
 def test_a_copy_of_a_twin_stands_alone(clone):
     model, x = encoder("causal-linear"), torch.randn(2, 4, WIDTH)
     expected = model(x)
-    model.register_forward_hook(lambda *_: None)  # It cannot be pickled.
     alone = clone(to_recurrent(model))
     wrap_linear(model)
     assert_close(steps(alone, x)[0], expected)

@@ -60,6 +60,12 @@ def shipped_methods(kind: type) -> frozenset[str] | None:
 
 
 @constant_when_compiling
+def has_shipped_forward(kind: type[nn.Module]) -> bool:
+    """Whether a call leads straight to a forward of ours or torch's, if only an inherited one."""
+    return kind.__call__ is nn.Module.__call__ and _code_of_forward(kind).is_shipped()
+
+
+@constant_when_compiling
 def is_torch_function(name: str) -> bool:
     """Whether `torch` and `torch.nn.functional` still have their own functions of this name."""
     return _code_of_function(name).is_shipped()
@@ -86,6 +92,11 @@ class _Code:
 @cache
 def _code_of_function(name: str) -> _Code:
     return _Code(None, (), [name])
+
+
+@cache
+def _code_of_forward(kind: type) -> _Code:
+    return _Code(kind, ["forward"], [])
 
 
 @cache

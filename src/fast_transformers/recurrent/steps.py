@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._layers.lengths import padding_mask
 from .._layers.mask_objects import MaskLike, mask_or_all
 from .._replay.steps import PADDING as PADDING
 from .._support.values import can_read
 from ..masking import _UnspecifiedMask
+from .calling import has_our_prefill, has_prefill, lost_in_prefill
 
 
 def with_padding(keys: Tensor, real: Tensor | None) -> Tensor:
@@ -70,22 +71,59 @@ def prefill(
     context: Sequence[Any],
     state: Any,
     real: Tensor | None = None,
+    by_name: Sequence[str] = (),
     **keyword_sequences: Any,
 ) -> tuple[Tensor, Any]:
-    """Take a recurrent module through (N, L, ...) `sequences`; `context` is the same at each step.
+    """Take a recurrent child through (N, L, ...) `sequences`; `context` is the same at each step.
 
-    A user's module that only has a `forward`, or that overrides ours, goes token by token.
+    It goes token by token if its call runs anything that its `prefill` would not. A step passes
+    its last arguments `by_name`, and a hook must find them in the same places.
     """
-    if _has_prefill(module):
-        padding = {} if real is None else {"length_mask": real}
-        output, state = module.prefill(
-            *sequences, *context, state=state, **padding, **keyword_sequences
+    lost = lost_in_prefill(module)
+    if lost is not None or not has_prefill(module):
+        return _steps(module, lost, sequences, context, state, real, by_name, keyword_sequences)
+    padding = {} if real is None else {"length_mask": real}
+    output, state = module.prefill(
+        *sequences, *context, state=state, **padding, **keyword_sequences
+    )
+    return output, state
+
+
+def stepped(
+    module: nn.Module,
+    sequences: Sequence[Tensor],
+    context: Sequence[Any],
+    state: Any,
+    real: Tensor | None = None,
+    **keyword_sequences: Any,
+) -> tuple[Tensor, Any] | None:
+    """Starts each of our `prefill` methods: its result by steps, or None if it needs none."""
+    if (lost := lost_in_prefill(module)) is None:
+        return None
+    if "prefill" in module.__dict__ or not has_our_prefill(type(module)):
+        # Steps from within an override would do the override's work a second time.
+        raise ValueError(
+            f"{type(module).__name__} has {lost}, which its overridden prefill would leave out. "
+            "Call the module for each token instead."
         )
-        return output, state
+    keywords = {name: x for name, x in keyword_sequences.items() if x is not None}
+    return _steps(module, lost, sequences, context, state, real, (), keywords)
+
+
+def _steps(
+    module: Any,
+    lost: str | None,
+    sequences: Sequence[Tensor],
+    context: Sequence[Any],
+    state: Any,
+    real: Tensor | None,
+    by_name: Sequence[str],
+    keyword_sequences: dict[str, Any],
+) -> tuple[Tensor, Any]:
     if (real is not None and not real.all()) or sequences[0].shape[1] == 0:
         raise ValueError(
-            f"{type(module).__name__} has no prefill method to go with its forward, so it cannot "
-            "read padded or empty prompts."
+            f"{type(module).__name__} has no prefill method to go with {lost or 'its forward'}. "
+            "So it goes token by token, and cannot read padded or empty prompts."
         )
     outputs = []
     for position in range(sequences[0].shape[1]):
@@ -93,16 +131,9 @@ def prefill(
             name: x[:, position] if isinstance(x, Tensor) else x
             for name, x in keyword_sequences.items()
         }
-        tokens = [x[:, position] for x in sequences]
-        output, state = module(*tokens, *context, state=state, **keywords)
+        arguments = [*[x[:, position] for x in sequences], *context, state]
+        for name in reversed(by_name):
+            keywords[name] = arguments.pop()
+        output, state = module(*arguments, **keywords)
         outputs.append(output)
     return torch.stack(outputs, dim=1), state
-
-
-def _has_prefill(module: object) -> bool:
-    for ancestor in type(module).__mro__:
-        if "prefill" in ancestor.__dict__:
-            return True
-        if "forward" in ancestor.__dict__:
-            break
-    return False

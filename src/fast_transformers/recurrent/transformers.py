@@ -15,8 +15,8 @@ from .._layers.blocks import DecoderBlock, EncoderBlock, Stack
 from .._layers.lengths import with_tame_padding
 from .._layers.mask_objects import MaskLike
 from .._replay.steps import replayed
-from .._support.torch_internals.tracing import is_eager, is_exporting
-from .steps import PADDING, memory_lengths, prefill, real_tokens, state_or_memory
+from .._support.torch_internals.tracing import is_eager
+from .steps import PADDING, memory_lengths, prefill, real_tokens, state_or_memory, stepped
 from .twin import Follower, twin_of
 
 __all__ = [
@@ -46,9 +46,12 @@ class RecurrentTransformerEncoderLayer(EncoderBlock):
         self, x: Tensor, state: Any = None, *, length_mask: MaskLike = None
     ) -> tuple[Tensor, Any]:
         """The steps for all of x, (N, L, d_model), at once."""
+        real = real_tokens(length_mask, x)
+        if result := stepped(self, (x,), (), state, real):
+            return result
         x = with_tame_padding(x, length_mask)
         y = self._branch(self.norm1, x)
-        y, state = prefill(self.attention, (y, y, y), (), state, real_tokens(length_mask, x))
+        y, state = prefill(self.attention, (y, y, y), (), state, real)
         return self._feed_forward(self.norm2, self._join(self.norm1, x, y)), state
 
 
@@ -79,14 +82,17 @@ class RecurrentTransformerDecoderLayer(DecoderBlock):
         length_mask: MaskLike = None,
     ) -> tuple[Tensor, list[Any]]:
         """The steps for all of x, (N, L, d_model), at once."""
+        real = real_tokens(length_mask, x)
+        if result := stepped(self, (x,), (memory, memory_length_mask), state, real):
+            return result
         own, cross = (None, None) if state is None else state
         x = with_tame_padding(x, length_mask)
         y = self._branch(self.norm1, x)
-        y, own = prefill(self.self_attention, (y, y, y), (), own, real_tokens(length_mask, x))
+        y, own = prefill(self.self_attention, (y, y, y), (), own, real, ["state"])
         x = self._join(self.norm1, x, y)
         y = self._branch(self.norm2, x)
-        lengths = memory_lengths(memory_length_mask, memory)
-        y, cross = prefill(self.cross_attention, (y,), (memory, memory, lengths), cross)
+        context = memory, memory, memory_lengths(memory_length_mask, memory)
+        y, cross = prefill(self.cross_attention, (y,), context, cross, by_name=["state"])
         return self._feed_forward(self.norm3, self._join(self.norm2, x, y)), [own, cross]
 
 
@@ -94,7 +100,7 @@ class _RecurrentStack(Stack):
     _follower: Follower | None = None  # Set by to_recurrent.
 
     def _follow(self) -> None:
-        if self._follower is not None and not is_exporting():
+        if self._follower is not None:
             self._follower.follow()
 
     def _through_layers(
@@ -136,6 +142,8 @@ class RecurrentTransformerEncoder(_RecurrentStack):
     ) -> tuple[Tensor, list[Any]]:
         """Read a prompt with the parallel kernels.
 
+        A part that has a hook or a forward of its own goes token by token, and takes no padding.
+
         Args:
             x: (N, L, d_model).
             state: Where an earlier prefill or step left off.
@@ -146,7 +154,7 @@ class RecurrentTransformerEncoder(_RecurrentStack):
         """
         self._follow()
         real = real_tokens(length_mask, x)
-        return self._through_layers(
+        return stepped(self, (x,), (), state, real) or self._through_layers(
             x, state, lambda layer, x, entry: prefill(layer, (x,), (), entry, real)
         )
 
@@ -193,9 +201,9 @@ class RecurrentTransformerDecoder(_RecurrentStack):
         """Read a prompt, (N, L, d_model), as RecurrentTransformerEncoder.prefill does."""
         self._follow()
         real = real_tokens(length_mask, x)
-        context = (memory, memory_length_mask)
-        return self._through_layers(
-            x, state, lambda layer, x, entry: prefill(layer, (x,), context, entry, real)
+        context, by_name = (memory, memory_length_mask), ["memory_length_mask", "state"]
+        return stepped(self, (x,), context, state, real) or self._through_layers(
+            x, state, lambda layer, x, entry: prefill(layer, (x,), context, entry, real, by_name)
         )
 
 

@@ -1,17 +1,18 @@
 """A second tree of modules over a model's weights, which follows what is done to the model."""
 
 import copy
-import pickle
 from collections.abc import Callable, Iterator, Mapping
 from inspect import isroutine
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._support.snapshot import Snapshot
-from .._support.torch_internals.modules import CALL_HOOK_TABLES, COMPILED_CALL, HOOK_TABLES
+from .._support.plain import has_shipped_forward
+from .._support.snapshot import Snapshot, held_by
+from .._support.torch_internals.modules import COMPILED_CALL, HOOK_TABLES, has_hooks, live_hooks
 from .._support.torch_internals.tracing import constant_when_compiling
+from .calling import lost_in_a_twin
 
 #: The class that the twin of the module at a path has, if that is not the module's own.
 Recast = Callable[[nn.Module, tuple[str, ...]], type[nn.Module] | None]
@@ -19,6 +20,7 @@ Recast = Callable[[nn.Module, tuple[str, ...]], type[nn.Module] | None]
 _OWN = "training", "_modules", COMPILED_CALL
 _GONE = object()
 _VALUES = bool, int, float, str, type(None)
+_OPTIONS = *_VALUES, dict, tuple
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -54,7 +56,8 @@ class _Pair:
         source, twin = self.source, self.twin
         kind = recast(source, self.path)
         twin.__class__, self.kind = kind or type(source), type(source)
-        # A recast module takes no hooks, which were written for the other signature.
+        self.is_recast = kind is not None
+        # A recast module has hooks of its own. Those of its source are refused.
         left = _OWN if kind is None else (*_OWN, *HOOK_TABLES)
         attributes = {name: x for name, x in vars(source).items() if name not in left}
         for name, value in _changes(self.attributes, attributes):
@@ -69,7 +72,9 @@ class _Pair:
             for name in source._modules:
                 twin._modules[name] = twin._modules.pop(name)
         self.attributes, self.modules = attributes, dict(source._modules)
-        self.options = {n: x for n, x in attributes.items() if type(x) in _VALUES or isroutine(x)}
+        held = held_by(source)
+        self.options = {n: x for n, x in held.items() if type(x) in _OPTIONS or isroutine(x)}
+        self.tensors = {n: x for n, x in held.items() if isinstance(x, Tensor)}
         for pair in self.children.values():
             pair.update(recast, training)
 
@@ -79,12 +84,14 @@ class _Pair:
         found = [len(source._modules) == len(self.modules), type(source) is self.kind]
         found += [source._modules.get(name) is x for name, x in self.modules.items()]
         found += [getattr(source, name, None) == x for name, x in self.options.items()]
+        found += [getattr(source, name, None) is x for name, x in self.tensors.items()]
+        found.append(not (self.is_recast and lost_in_a_twin(source)))
         return all([*found, *[pair.is_current() for pair in self.children.values()]])
 
-    def sources(self) -> Iterator[nn.Module]:
-        yield self.source
+    def pairs(self) -> Iterator["_Pair"]:
+        yield self
         for pair in self.children.values():
-            yield from pair.sources()
+            yield from pair.pairs()
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, Any]]:
@@ -119,6 +126,8 @@ class Follower:
             self._snapshot
             and self._snapshot.holds()
             and list(map(type, self._sources)) == self._kinds
+            and not any(map(live_hooks, filter(has_hooks, self._recast_sources)))
+            and all(map(has_shipped_forward, self._recast_kinds))
         ):
             self._update(self.twin.training)
 
@@ -127,20 +136,13 @@ class Follower:
         for path, module in self._root.source.named_modules(remove_duplicate=False):
             self._recast(module, tuple(filter(None, path.split("."))))
         self._root.update(self._recast, training)
-        self._sources = list(self._root.sources())
+        self._sources = [pair.source for pair in self._root.pairs()]
+        self._recast_sources = [pair.source for pair in self._root.pairs() if pair.is_recast]
+        self._recast_kinds = set(map(type, self._recast_sources))
         self._kinds = list(map(type, self._sources))
         self._snapshot: Snapshot | None = Snapshot(
             x for one in self._sources for x in (vars(one), one._modules)
         )
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        try:
-            pickle.dumps(
-                [getattr(x, name) for x in self._root.sources() for name in CALL_HOOK_TABLES]
-            )
-        except (pickle.PicklingError, AttributeError):  # Then the model is in no pickle either.
-            return type(None), ()
-        return super().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Follower":
         memo[id(self)] = other = object.__new__(Follower)

@@ -11,7 +11,7 @@ from ..._layers.masks import Masks
 from ...attention import Context, FullAttention, InnerAttention, LinearAttention
 from ...feature_maps.base import FeatureMap
 from ...functional import linear_attention
-from ..steps import PADDING, check_batch, check_token, real_tokens, with_padding
+from ..steps import PADDING, check_batch, check_token, real_tokens, stepped, with_padding
 from ..twin import twin_of
 from ._continuation import State
 from ._features import carried
@@ -70,7 +70,10 @@ class _RecurrentCross(InnerAttention):
         state: State | None = None,
     ) -> tuple[Tensor, State]:
         """The steps for queries (N, L, H, E) at once."""
-        return self._read(queries, keys, values, key_lengths, state, False)
+        memory = keys, values, key_lengths
+        return stepped(self, (queries,), memory, state) or self._read(
+            queries, *memory, state, False
+        )
 
 
 @twin_of(FullAttention, "cross")

@@ -10,7 +10,15 @@ from ..._layers.mask_objects import MaskLike
 from ..._layers.projections import Projections
 from ...attention import AttentionLayer
 from ...functional.rotary import token_positions
-from ..steps import check_batch, check_token, memory_lengths, prefill, real_tokens, state_or_memory
+from ..steps import (
+    check_batch,
+    check_token,
+    memory_lengths,
+    prefill,
+    real_tokens,
+    state_or_memory,
+    stepped,
+)
 from ..twin import twin_of
 
 
@@ -52,6 +60,8 @@ class RecurrentAttentionLayer(Projections):
         """The steps for (N, L, d_model) tensors at once."""
         self._check_sequences(queries=queries, keys=keys, values=values)
         real = real_tokens(length_mask, queries)
+        if result := stepped(self, (queries, keys, values), (), state, real):
+            return result
         queries, keys, values = self._tamed((queries, real), (keys, real), (values, real))
         q = self._project_queries(queries)
         k, v = self._project_memory(keys, values)
@@ -101,9 +111,11 @@ class RecurrentCrossAttentionLayer(Projections):
     ) -> tuple[Tensor, Any]:
         """The steps for queries (N, L, d_model) at once."""
         self._check_sequences(queries=queries)
+        if result := stepped(self, (queries,), (keys, values, key_lengths), state):
+            return result
         q = self._project_queries(queries)
         context = self._context(keys, values, key_lengths, state)
-        heads, state = prefill(self.inner_attention, (q,), context, state)
+        heads, state = prefill(self.inner_attention, (q,), context, state, by_name=["state"])
         return project(self.out_projection, heads.flatten(2)), state
 
     def _context(

@@ -8,7 +8,7 @@ from ..._layers.mask_objects import MaskLike
 from ...attention import InnerAttention
 from ...attention.context import Rotate
 from ...attention_registry import AttentionRegistry, RecurrentAttentionRegistry
-from ..steps import check_batch, check_token, real_tokens, state_or_memory
+from ..steps import check_batch, check_token, real_tokens, state_or_memory, stepped
 from ..twin import declared_twin, twin_of
 from ._continuation import Continuation, State
 
@@ -54,6 +54,9 @@ class Stepping(InnerAttention):
     ) -> tuple[Tensor, State]:
         """The steps for (N, L, H, ·) tensors at once."""
         real = real_tokens(length_mask, keys)
+        extras = {"inputs": inputs, "rotate_again": rotate_again}
+        if result := stepped(self, (queries, keys, values), (), state, real, **extras):
+            return result
         return self._go_on(queries, keys, values, state, real, inputs, rotate_again, False)
 
     def _go_on(
