@@ -1,5 +1,7 @@
 """Cross entropy through a head, a few rows at a time, so that all the logits never exist."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch.nn.functional import cross_entropy, pad
 from torch.utils.checkpoint import checkpoint
 
 from .._layers.dense import project
+from .._layers.quantized import QuantizedLinear
 from .._support.plain import is_plain
 from .._support.torch_internals.modes import is_watched
 from .._support.torch_internals.tensors import ordinary, recorded
@@ -55,20 +58,39 @@ def total_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return cross_entropy(logits.to(accumulation_dtype(logits.dtype)), targets, reduction="sum")
 
 
+def treats_rows_alone(head: Any) -> bool:
+    """Whether the head is known not to care which tokens it is given together."""
+    return is_plain(head, nn.Linear) or is_plain(head, QuantizedLinear)
+
+
 def head_loss(head: Any, x: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
     """The sum of the cross entropies of head(x), for x (T, width) and targets (T,)."""
     rows = max(_LOGITS_AT_ONCE // vocab_size, 1)
-    is_bare = bool(is_plain(head, nn.Linear)) and head.bias is None and not is_watched()
+    is_linear = bool(is_plain(head, nn.Linear)) and not is_watched()
+    is_bare = is_linear and head.bias is None
     if is_bare and ordinary(x, head.weight) and not torch.is_autocast_enabled(x.device.type):
         if recorded(x, head.weight):
             return _Fused.apply(x, head.weight, targets, rows)  # type: ignore[no-any-return, no-untyped-call]
         return _loss_and_gradients(x, head.weight, targets, rows, (False, False))[0]
 
+    logits_of: Callable[[Tensor], Tensor] = partial(project, head)
+    if is_linear and len(x) > rows and recorded(head.weight, head.bias):
+        logits_of = _with_wide_gradients(head)
+
     def part(x: Tensor, targets: Tensor) -> Tensor:
-        return total_loss(project(head, x[None])[0], targets)
+        return total_loss(logits_of(x[None])[0], targets)
 
     pieces = zip(x.split(rows), targets.split(rows), strict=True)
     return torch.stack([checkpoint(part, *piece, use_reentrant=False) for piece in pieces]).sum()
+
+
+def _with_wide_gradients(head: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """The head, such that the gradients of many calls are not added up in half precision."""
+    dtype, device = head.weight.dtype, head.weight.device.type
+    weights = [x.to(accumulation_dtype(dtype)) for x in (head.weight, head.bias) if x is not None]
+    if torch.is_autocast_enabled(device) and dtype is not torch.float64:
+        dtype = torch.get_autocast_dtype(device)  # Its own cast would be shared by all the calls.
+    return lambda x: linear(x, *(weight.to(dtype) for weight in weights))  # type: ignore[arg-type]
 
 
 class _Fused(torch.autograd.Function):
@@ -102,6 +124,8 @@ def _loss_and_gradients(
     x: Tensor, weight: Tensor, targets: Tensor, rows: int, needed: tuple[bool, ...]
 ) -> tuple[Tensor, list[Tensor | None]]:
     wide = accumulation_dtype(x.dtype)
+    # The weight's gradient is a sum over rows, not yet a mean, and beyond the range of float16.
+    ranged = wide if x.dtype is torch.float16 else x.dtype
     d_x, d_weight = (
         torch.zeros_like(t, dtype=wide) if need else None
         for t, need in zip((x, weight), needed, strict=False)
@@ -113,13 +137,14 @@ def _loss_and_gradients(
         scores = table.sub_(table.amax(1, keepdim=True)).gather(1, chosen)
         totals = table.exp_().sum(1, keepdim=True)
         if any(needed):
-            table = table.div_(totals).scatter_add_(1, chosen, -torch.ones_like(totals)).to(x.dtype)
+            table = table.div_(totals).scatter_add_(1, chosen, -torch.ones_like(totals)).to(ranged)
         if d_x is not None:
-            d_x[span] = linear(table, weight.t())
+            d_x[span] = linear(table.to(x.dtype), weight.t())
         if d_weight is not None:
             slabs = d_weight.split(_OUTPUTS_AT_ONCE), table.t().split(_OUTPUTS_AT_ONCE)
+            columns = x[span].to(ranged).t()
             for total, slab in zip(*slabs, strict=True):
-                total += linear(slab, x[span].t())
+                total += linear(slab, columns)
         return (totals.log() - scores).sum()
 
     losses = [part(slice(start, start + rows)) for start in range(0, len(x), rows)]
