@@ -17,6 +17,7 @@ from ..recurrent.twin import Follower
 from ..utils import _recurrent_class
 from ._evaluation import without_training
 from ._saved_names import FUNCTIONS, TOKENWISE
+from ._trials import has_foreign_type, steps_otherwise
 
 _RECAST = re.compile(r"encoder(\.layers\.\d+(\.attention)?)?")
 
@@ -38,6 +39,8 @@ def stepping_twin(model: Any, base: type) -> Any:
         return None
     if _rows(model.head, "out_features") > _rows(model.embedding, "num_embeddings"):
         return None  # A step does not check the tokens that it chose itself.
+    if any(map(steps_otherwise, filter(has_foreign_type, model.modules()))):
+        return None
     try:
         return without_training(Follower(model, _recast).twin)
     except TypeError:  # A part has no recurrent form.
