@@ -1,6 +1,6 @@
 """Eight bits in one line."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -8,9 +8,10 @@ from torch import nn
 
 from .._layers.quantizing import Report, quantize_layers
 from .._routes.route import Route, stacked
-from .._support import memory
+from .._support import memory, resident
 from .._support.options import check_is_module, flag
-from ._choice import is_ours, route_model
+from . import _saves  # noqa: F401 (importing it guards the saves of other libraries)
+from ._choice import route_model
 from ._handle import Acceleration
 
 
@@ -27,7 +28,10 @@ class Quantization(Acceleration):
 
     def _state(self) -> str:
         before, after = (x / 2**20 for x in (self._report.bytes_before, self._report.bytes_after))
-        return f"quantised: {before:,.1f} MiB became {after:,.1f}, {before - after:,.1f} MiB saved"
+        state = f"quantised: {before:,.1f} MiB became {after:,.1f}, {before - after:,.1f} MiB saved"
+        if kept := sum(x.nbytes for x in self._report.floats.values()):
+            state += f" once the {kept / 2**20:,.1f} MiB of floats that are held elsewhere are gone"
+        return state
 
     def _sections(self) -> dict[str, list[str]]:
         done = [f"{count} × {name}" for name, count in self._report.done.items()]
@@ -42,29 +46,45 @@ class Quantization(Acceleration):
     __enter__ = close = remove
 
 
-def quantize(model: nn.Module, skip_padding: bool = False) -> Quantization:
+def quantize(
+    model: nn.Module, skip_padding: bool = False, exclude: Iterable[str] = ()
+) -> Quantization:
     """Store a model's Linears and large Embeddings in int8, in place, and `accelerate` the rest.
 
-    It is for inference, needs no calibration, and frees the float weights. Tied weights stay tied.
-    A backward pass or a change to a quantised weight raises an error.
+    It needs no calibration, and frees the float weights. Tied weights stay tied. Gradients pass
+    through the int8 layers, so adapters and float layers train, but an int8 weight has none.
 
     Args:
-        model: Any module on the CPU, ours included.
+        model: Any module on the CPU or the meta device, ours included.
         skip_padding: As for `accelerate`.
+        exclude: Modules that stay in floats, with all that is in them. These are names from
+            `model.named_modules()`, and may have wildcards: "lm_head", "*.layers.0.*".
 
     Returns:
         A handle. Printing it shows what was quantised, the memory saved, and what was left and why.
     """
     check_is_module(model)
-    skip_padding = flag("skip_padding", skip_padding)
+    skip_padding, patterns = flag("skip_padding", skip_padding), _patterns(exclude)
     with _without_routes(model):
-        handle = Quantization(type(model).__name__, quantize_layers(model))
+        report = quantize_layers(model, patterns)
     for module in model.modules():
-        if hasattr(module, "base_model_prefix") and handle.bytes_saved and not is_ours(module):
-            vars(module)["save_pretrained"] = _refuse_to_save
+        if vars(module).get("save_pretrained") is _refuse_to_save:
+            del vars(module)["save_pretrained"]
+    if report.mapped:
+        resident.own_memory(model)
     memory.release()
+    resident.give_back(report.mapped)
+    handle = Quantization(type(model).__name__, report)
     route_model(model, handle, skip_padding)
     return handle
+
+
+def _patterns(exclude: Any) -> list[str]:
+    is_one = isinstance(exclude, str) or not isinstance(exclude, Iterable)
+    names = [exclude] if is_one else list(exclude)
+    if not all(isinstance(x, str) for x in names):
+        raise TypeError(f"exclude is {exclude!r:.60}, but must be names, such as ['lm_head'].")
+    return names
 
 
 @contextmanager
@@ -86,7 +106,8 @@ def _is_only_routed(module: nn.Module) -> bool:
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    """Pickles of format 3 have this as their model's `save_pretrained`."""
     raise RuntimeError(
-        "transformers could not load a quantised model, so nothing was written. Save the float "
-        "model, or this one's state_dict, which another quantised one loads."
+        "An earlier release quantised this model, so nothing was written. Call quantize(model) "
+        "once more, which changes no int8 weight, and it can be saved."
     )

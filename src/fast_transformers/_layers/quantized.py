@@ -1,148 +1,109 @@
-"""Layers that own int8 weights. They are for inference, and refuse whatever would change those."""
+"""Layers whose `weight` is an `Int8Weight`. Gradients pass through them, but never reach it."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._support.torch_internals.modes import as_plain_tensors, map_instances
-from .._support.torch_internals.tensors import without_memory
-from .._support.values import require
-from ..backends.int8 import packed_shape, unpack
+from ..backends.int8 import packed_shape
 from ..functional import int8
+from .quantized_weight import Int8Weight, look_up, project, refuse
 
-_METADATA = frozenset(
-    "__get__ size dim numel __len__ is_floating_point element_size __hash__".split()
-)
-_WRITES = frozenset("__set__ __setitem__ __iadd__ __isub__ __imul__ __itruediv__".split())
-
-
-def _refuse(what: str) -> NoReturn:
-    raise RuntimeError(
-        f"A quantised layer cannot {what}. Do that to the float model, and then quantise it."
-    )
-
-
-class FrozenWeight(Tensor):
-    """A quantised layer's `weight`, for code that reads it. Its floats exist only while in use."""
-
-    values: Callable[[], Tensor]
-
-    @classmethod
-    def of(cls, values: Callable[[], Tensor], shape: Any, like: Tensor) -> Tensor:
-        weight: Any = without_memory(cls, shape, like.dtype, like.device)
-        weight.values = values
-        return weight  # type: ignore[no-any-return]
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _METADATA and getattr(getattr(func, "__self__", 0), "__name__", "") not in (
-            "data",
-            "T",
-            "mT",
-        ):
-            with as_plain_tensors():
-                return func(*args, **kwargs)
-        writes = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-        target = kwargs.get("out", (*args, *kwargs.values())[0] if writes else None)
-        if isinstance(target, cls):
-            _refuse("have its weight changed")
-        made: list[Tensor] = []
-
-        def floats(weight: Any) -> Tensor:
-            made.append(weight.values())
-            return made[-1]
-
-        def frozen_if_view(y: Tensor) -> Tensor:
-            is_view = any(y.untyped_storage() is x.untyped_storage() for x in made)
-            return cls.of(lambda: y, y.shape, y) if is_view else y
-
-        args, kwargs = map_instances(cls, floats, (args, kwargs))
-        return map_instances(Tensor, frozen_if_view, func(*args, **kwargs))
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = map_instances(cls, lambda x: x.values(), (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-
-class _NoGradient(torch.autograd.Function):
-    """A forward with gradients on still works. Only the backward pass fails."""
-
-    @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Tensor], *causes: Tensor | None) -> Tensor:
-        return compute()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        _refuse("be trained, or pass gradients on")
+_CONV1D = "transformers.pytorch_utils", "Conv1D"
 
 
 class Quantized(nn.Module):
-    """`packed` is in the format of `backends.int8`. `like` follows the model's dtype and device."""
+    """What the quantised layers share. `hold` makes one of a float layer.
 
-    packed: Tensor
-    like: Tensor
-    transposed = False  # Whether the float layer kept its weight as (inputs, outputs).
+    Their constructors serve LanguageModel's folders. Those have the weight as the two buffers
+    `packed` and `like`, as old pickles do, and `settle` joins them.
+    """
 
-    def _hold(self, packed: Tensor, dtype: torch.dtype) -> None:
-        self.register_buffer("packed", packed)
-        self.register_buffer("like", packed.new_empty(0, dtype=dtype), persistent=False)
+    weight: Any
+    transposed = False  # Whether the weight is (inputs, outputs).
 
     @property
     def _shape(self) -> tuple[int, int]:
+        """(outputs, inputs)."""
         raise NotImplementedError
 
-    @property
-    def weight(self) -> Tensor:
-        (rows, width), packed, like = self._shape, self.packed, self.like
+    def _await_buffers(self) -> None:
+        del self._parameters["weight"]
+        self.register_buffer("packed", torch.empty(packed_shape(*self._shape), dtype=torch.uint8))
+        self.register_buffer("like", torch.empty(0), persistent=False)
 
-        def values() -> Tensor:
-            weight = unpack(packed, torch.arange(rows, device=packed.device), width).to(like.dtype)
-            return weight.t() if self.transposed else weight
+    def settle(self) -> None:
+        stored: Any = self._buffers.get("packed")
+        if stored is None or stored.is_meta:
+            return
+        # On the bytes, so that the layers which share those get one weight.
+        if "weight" not in vars(stored):
+            stored.weight = Int8Weight.restored(
+                stored, self.like.dtype, self._shape, self.transposed
+            )
+        others = dict(self._parameters)
+        self._parameters.clear()
+        self._parameters.update(weight=stored.weight, **others)
+        del self.packed, self.like
 
-        return FrozenWeight.of(values, (width, rows) if self.transposed else (rows, width), like)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if vars(self).pop("transposed", False):  # Format 3 made a QuantizedLinear of a Conv1D.
+            from .quantized_conv1d import QuantizedConv1D
+
+            self.__class__ = QuantizedConv1D
+        self.settle()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            _refuse("be given another weight")
+        if name == "weight" and "weight" in self._parameters:
+            form = (value.sizes, value.transposed) if isinstance(value, Int8Weight) else None
+            if form != (self._shape, self.transposed):
+                refuse("be given a weight in floats, or of another shape")
         super().__setattr__(name, value)
 
-    def _guarded(self, compute: Callable[[], Tensor], *inputs: Tensor | None) -> Tensor:
-        if not torch.is_grad_enabled():
-            return compute()
-        # In training mode, somebody may count on a gradient for the weight itself.
-        anchor = torch.empty(0, requires_grad=True) if self.training else None
-        return _NoGradient.apply(compute, anchor, *inputs)  # type: ignore[no-any-return, no-untyped-call]
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`to` and its kin. torch's own way swaps the weight, which fails once it was compiled."""
+        weight = self.weight
+        converted, self._parameters["weight"] = weight.converted(fn), None
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._parameters["weight"] = weight
+        if converted.device == weight.device:
+            weight.data = converted
+        else:
+            self.weight = converted.frozen()
+        return self
 
-    # A state_dict has it under `weight`. Its shape then fits no float layer, so that even a lenient
-    # load fails, where a key of another name would leave that layer with random weights.
+    # A state_dict has the bytes under `weight`. Their shape fits no float layer, so that even a
+    # lenient load fails, where a key of another name would leave that layer with random weights.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = destination.pop(f"{prefix}packed")
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        if not keep_vars:
+            destination[f"{prefix}weight"] = self.weight.packed.detach()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        if (weight := state_dict.pop(f"{prefix}weight", None)) is not None:
-            if weight.dtype is not torch.uint8:
-                _refuse("load a float weight")
-            state_dict[f"{prefix}packed"] = weight
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        key, errors = f"{prefix}weight", args[-1]
+        if isinstance(stored := state_dict.get(key), Tensor) and type(stored) is not Int8Weight:
+            if stored.dtype is not torch.uint8:
+                refuse(f"load a float weight, which {key} is")
+            try:
+                form = self._shape, self.transposed
+                state_dict[key] = Int8Weight.restored(stored, self.weight.dtype, *form)
+            except ValueError as error:
+                errors.append(f"size mismatch for {key}: {error}")
+                return
+        super()._load_from_state_dict(state_dict, prefix, *args)  # type: ignore[no-untyped-call]
 
-    def extra_repr(self) -> str:
-        return "{} × {}".format(*self._shape)
 
-
-class QuantizedLinear(Quantized):
+class QuantizedLinear(Quantized, nn.Linear):
     """What `quantize` makes of a Linear."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
-        super().__init__()
-        self.in_features, self.out_features = in_features, out_features
-        self._hold(torch.zeros(packed_shape(*self._shape), dtype=torch.uint8), torch.float32)
-        self.register_parameter("bias", nn.Parameter(torch.zeros(out_features)) if bias else None)
+        super().__init__(in_features, out_features, bias)
+        self._await_buffers()
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -152,33 +113,50 @@ class QuantizedLinear(Quantized):
         return self.project(input)
 
     def project(self, x: Tensor, activation: str = "none") -> Tensor:
-        if hasattr(x, "by_rows"):  # Its padding is being skipped.
-            return x.by_rows(lambda rows: self.project(rows, activation))  # type: ignore[no-any-return]
-        bias: Any = self.bias
-        return self._guarded(
-            lambda: int8.linear(x, self.packed, bias, self._shape, activation), x, bias
-        )
+        return project(self.weight, x, self.bias, self._shape, activation)
 
 
-class QuantizedEmbedding(Quantized):
+class QuantizedEmbedding(Quantized, nn.Embedding):
     """What `quantize` makes of an Embedding."""
 
     def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
-        super().__init__()
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self._hold(torch.zeros(packed_shape(*self._shape), dtype=torch.uint8), torch.float32)
+        super().__init__(num_embeddings, embedding_dim)
+        self._await_buffers()
 
     @property
     def _shape(self) -> tuple[int, int]:
         return self.num_embeddings, self.embedding_dim
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"The indices are {input.dtype}, but must be int32 or int64.")
-        problem = f"An index is outside the embedding, which has {self.num_embeddings} rows."
-        require(((input >= 0) & (input < self.num_embeddings)).all(), problem, IndexError)
-        return self.rows(input.long())
+        return look_up(self.weight, input, self._shape)
 
     def rows(self, tokens: Tensor) -> Tensor:
         """For int64 tokens that are known to exist."""
-        return self._guarded(lambda: int8.lookup(tokens, self.packed, self._shape, self.like))
+        weight = self.weight
+        return int8.lookup(tokens, weight.packed, self._shape, weight.like)
+
+
+def quantized_class(layer: nn.Module) -> type[Quantized] | None:
+    """What a float layer would become. A subclass may do anything with its weight, so it stays."""
+    kind = type(layer)
+    if (kind.__module__, kind.__name__) == _CONV1D:
+        from .quantized_conv1d import QuantizedConv1D
+
+        return QuantizedConv1D
+    return (
+        QuantizedLinear
+        if kind is nn.Linear
+        else QuantizedEmbedding
+        if kind is nn.Embedding
+        else None
+    )
+
+
+def hold(layer: Any, weight: Int8Weight) -> None:
+    """The layer stays the same object, and computes what it should after each of these steps."""
+    kind = quantized_class(layer) or type(layer)
+    names = ("num_embeddings", "embedding_dim") if kind is QuantizedEmbedding else ()
+    names = names or (("nf", "nx") if kind.transposed else ("out_features", "in_features"))
+    vars(layer).update(zip(names, weight.sizes, strict=True))
+    layer._parameters["weight"] = weight
+    layer.__class__ = kind

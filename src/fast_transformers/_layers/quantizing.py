@@ -1,19 +1,23 @@
 """Turning a model's Linears and Embeddings into quantised ones, in place."""
 
-import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
+from .._support.resident import is_borrowed
 from .._support.torch_internals.tensors import is_strided
 from ..backends import int8
-from .quantized import Quantized, QuantizedEmbedding, QuantizedLinear
+from .quantized import Quantized, hold, quantized_class
+from .quantized_weight import Int8Weight
 
 _SMALLEST_TABLE = 1024  # Rows. Smaller ones, such as positions, would cost precision for nothing.
-_CONV1D = "transformers.pytorch_utils", "Conv1D"
+_ADAPTED = "base_layer", "original_module"  # Where PEFT's layers keep the one that they wrap.
 
 
 @dataclass
@@ -22,85 +26,133 @@ class Report:
     left: Counter[tuple[str, str]] = field(default_factory=Counter)
     bytes_before: int = 0
     bytes_after: int = 0
+    #: The (address, size) of the floats that were read from a mapped file.
+    mapped: list[tuple[int, int]] = field(default_factory=list)
+    #: The float weights, for as long as anybody keeps them.
+    floats: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)
 
 
-def quantize_layers(model: nn.Module) -> Report:
+def quantize_layers(model: nn.Module, exclude: Iterable[str] = ()) -> Report:
     """A layer stays the same object, so its hooks and all references to it stay too."""
     report = Report()
-    users: dict[Any, list[Any]] = defaultdict(list)
-    for module in model.modules():
-        if isinstance(module, Quantized):
-            report.left[type(module).__name__, "it is quantised already"] += 1
-        for name, x in module.named_parameters(recurse=False, remove_duplicate=False):
-            if x.dim() > 1:
-                # By address, since loading with `assign` ties weights that are two objects.
-                place = x.untyped_storage().data_ptr(), x.data_ptr() if is_strided(x) else 0
-                users[place if is_strided(x) else id(x)].append(
-                    module if name == "weight" else _Raw(module)
-                )
-    for group in users.values():
-        reasons = [_obstacle(x, is_tied=len(group) > 1) for x in group]
-        if (
-            not any(reasons)
-            and len({(x.weight.shape, x.weight.stride(), _is_conv1d(x)) for x in group}) == 1
-        ):
-            _convert(group, report)
+    kept = dict(_loaded_in_floats(model))
+    excluded = dict.fromkeys(_named(model, exclude), "it is excluded")
+    for layer in filter(quantized_class, kept):
+        layer.register_load_state_dict_pre_hook(_floats_for_bytes)  # type: ignore[no-untyped-call]
+    kept |= excluded
+    for layer in quantized_layers(model):
+        report.left[type(layer).__name__, "it is quantised already"] += 1
+    for group in _by_weight(model):
+        reasons = [kept.get(x) or _obstacle(x, name, is_tied=len(group) > 1) for x, name in group]
+        layers: list[Any] = [x for x, _ in group]
+        if not any(reasons) and len({(x.shape, x.stride()) for x in map(_matrix, layers)}) == 1:
+            _convert(layers, report)
             continue
-        for module, reason in zip(group, reasons, strict=True):
-            name = type(getattr(module, "owner", module)).__name__
-            report.left[name, reason or "it shares its weight with a layer that is left"] += 1
+        for layer, reason in zip(layers, reasons, strict=True):
+            reason = reason or "it shares its weight with a layer that is left"
+            report.left[type(layer).__name__, reason] += 1
     return report
 
 
-class _Raw(nn.Module):
-    """Stands for a module that holds a matrix under another name than `weight`."""
-
-    def __init__(self, owner: nn.Module) -> None:
-        super().__init__()
-        vars(self)["owner"] = owner
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    return (type(module).__module__, type(module).__name__) == _CONV1D
+def quantized_layers(model: nn.Module) -> list[Quantized]:
+    """A float layer that has been tied to an int8 weight becomes one of them."""
+    for layer in model.modules():
+        weight, kind = layer._parameters.get("weight"), quantized_class(layer)
+        if kind and isinstance(weight, Int8Weight) and weight.transposed == kind.transposed:
+            hold(layer, weight)
+    return [x for x in model.modules() if isinstance(x, Quantized)]
 
 
-def _matrix(module: Any) -> Tensor:
-    return module.weight.t() if _is_conv1d(module) else module.weight  # type: ignore[no-any-return]
+def _named(model: nn.Module, patterns: Iterable[str]) -> Iterator[nn.Module]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for pattern in patterns:
+        found = [x for name, x in modules.items() if fnmatchcase(name, pattern)]
+        if not found:
+            near = next((f"*.{pattern}" for x in modules if x.endswith(f".{pattern}")), None)
+            raise ValueError(
+                f"exclude has {pattern!r}, which matches no name in the model's named_modules()."
+                + (f" Did you mean {near!r}?" if near else "")
+            )
+        yield from (x for module in found for x in module.modules())
 
 
-def _obstacle(module: Any, is_tied: bool) -> str | None:
-    if type(module) not in (nn.Linear, nn.Embedding) and not _is_conv1d(module):
+def _loaded_in_floats(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """What PEFT and sentence-transformers add to a model, and save on their own."""
+    for module in model.modules():
+        is_adapter = hasattr(type(module), "adapter_layer_names")
+        for name, child in module.named_children():
+            if (is_adapter and name not in _ADAPTED) or name == "prompt_encoder":
+                yield from ((x, "it belongs to an adapter") for x in child.modules())
+            elif type(module).__module__.startswith("sentence_transformers."):
+                yield child, "sentence-transformers loads it only in floats"
+
+
+def _floats_for_bytes(layer: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A state_dict of format 3 has those layers in int8 too."""
+    if getattr(stored := state_dict.get(f"{prefix}weight"), "dtype", None) is torch.uint8:
+        weight: Any = layer.weight
+        restored = Int8Weight.restored(stored, weight.dtype, tuple(weight.shape))  # type: ignore[arg-type]
+        state_dict[f"{prefix}weight"] = restored.dequantize()
+
+
+def _by_weight(model: nn.Module) -> Iterable[list[tuple[nn.Module, str]]]:
+    """For each matrix of floats, the modules that hold it and their names for it."""
+    users = defaultdict(list)
+    for module in model.modules():
+        for name, x in module.named_parameters(recurse=False, remove_duplicate=False):
+            if not nn.parameter.is_lazy(x) and x.dim() > 1 and not isinstance(x, Int8Weight):
+                # By address, since loading with `assign` ties weights that are two objects.
+                users[x.data_ptr() if is_strided(x) else id(x)].append((module, name))
+    return users.values()
+
+
+def _matrix(layer: Any) -> Tensor:
+    """(outputs, inputs)."""
+    kind: Any = quantized_class(layer)
+    return layer.weight.t() if kind.transposed else layer.weight  # type: ignore[no-any-return]
+
+
+def _obstacle(module: Any, name: str, is_tied: bool) -> str | None:
+    if name != "weight" or quantized_class(module) is None:
         return "it is not exactly a Linear or an Embedding"
     if "forward" in vars(module) or getattr(module, "max_norm", None) is not None:
         return "its forward is patched, or changes its weight"
     weight = _matrix(module)
-    if not is_strided(weight) or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    is_ordinary = is_strided(weight) or (weight.is_meta and type(module.weight) is nn.Parameter)
+    if not is_ordinary or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return "its weight is not an ordinary one in float32 or half precision on the CPU"
     if weight.shape[1] > int8.DEEPEST:
         return f"it has more than {int8.DEEPEST:,} inputs"
     is_short = type(module) is nn.Embedding and not is_tied and len(weight) < _SMALLEST_TABLE
-    if is_short or math.prod(int8.packed_shape(*weight.shape)) >= weight.nbytes:
+    # Whatever the format, since a state_dict fits only if the same layers are chosen as then.
+    rounded_bytes = (len(weight) + -len(weight) % 16) * (
+        weight.shape[1] + -weight.shape[1] % 64 + 4
+    )
+    if is_short or rounded_bytes >= weight.nbytes:
         return "it is too small to gain"
+    if weight.is_meta:
+        return None
     low, high = weight.detach().aminmax()
     return None if low > -1e30 and high < 1e30 else "its weight is not finite"
 
 
-def _convert(group: list[Any], report: Report) -> None:
-    weight = _matrix(group[0])
+def _convert(layers: list[Any], report: Report) -> None:
+    matrix = _matrix(layers[0])
+    sizes = matrix.shape[0], matrix.shape[1]
     with torch.inference_mode(False), torch.no_grad():
-        packed = int8.pack(weight)
-    report.bytes_before += weight.nbytes
+        packed = int8.pack(matrix)
+        like = packed.new_empty(0, dtype=matrix.dtype)
+    forms = [Int8Weight(packed, like, sizes, transposed).frozen() for transposed in (False, True)]
+    weights = {x: forms[quantized_class(x).transposed] for x in layers}  # type: ignore[union-attr]
+    report.done.update(type(layer).__name__ for layer in layers)
+    report.bytes_before += matrix.nbytes
     report.bytes_after += packed.nbytes
-    for module in group:
-        report.done[type(module).__name__] += 1
-        kind, transposed = (
-            QuantizedEmbedding if type(module) is nn.Embedding else QuantizedLinear,
-            _is_conv1d(module),
-        )
-        del module._parameters["weight"]
-        module.__class__ = kind
-        if kind is QuantizedLinear:
-            module.out_features, module.in_features = weight.shape
-        if transposed:
-            module.transposed = True
-        module._hold(packed, weight.dtype)
+    report.floats[id(layers[0].weight)] = layers[0].weight
+    report.mapped += [(matrix.data_ptr(), matrix.nbytes)] if is_borrowed(matrix) else []
+    try:
+        for layer in layers:
+            hold(layer, weights[layer])
+    except KeyboardInterrupt:  # Tied layers change together.
+        for layer in layers:
+            hold(layer, weights[layer])
+        raise

@@ -55,8 +55,8 @@ class Checkpoint:
             raise ValueError(f"{path} holds a {type(content).__name__}, but must hold an object.")
         return content
 
-    def read_weights(self) -> dict[str, Tensor]:
-        """Views of the files: copy those that are kept."""
+    def read_weights(self, mapped: bool = True) -> dict[str, Tensor]:
+        """With `mapped`, views of the files: copy those that are kept."""
         if self._find(_ADAPTER):
             raise ValueError(
                 f"{self.name} has {_ADAPTER}, so transformers would add an adapter to its weights. "
@@ -70,7 +70,7 @@ class Checkpoint:
                 f"transformers_weights in {CONFIG} is {named!r}, which is no safetensors file here."
             )
         if not str(named).endswith(".json") and (path := self._find(named or WEIGHTS)):
-            return _read_tensors(path)
+            return _read_tensors(path, mapped)
         shards = (self.read_json(named or _INDEX) or {}).get("weight_map")
         if not isinstance(shards, dict):
             raise FileNotFoundError(
@@ -81,7 +81,7 @@ class Checkpoint:
         for name in sorted(set(map(str, shards.values()))):
             if (path := self._find(name)) is None:
                 raise FileNotFoundError(f"{_INDEX} lists {name}, which is no file of {self.name}.")
-            weights |= _read_tensors(path)
+            weights |= _read_tensors(path, mapped)
         return weights
 
     def _find(self, name: str) -> Path | None:
@@ -102,11 +102,13 @@ class Checkpoint:
             raise
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    damaged = optional("safetensors").SafetensorError
+def _read_tensors(path: Path, mapped: bool) -> dict[str, Tensor]:
+    library = optional("safetensors")
     try:
-        return dict(optional("safetensors.torch").load_file(path))
-    except damaged as error:
+        with library.safe_open(path, "pt", backend="mmap" if mapped else "pread") as file:
+            found = ((name, file.get_tensor(name)) for name in file.offset_keys())
+            return {name: x if mapped else x.clone() for name, x in found}  # Torch's is aligned.
+    except library.SafetensorError as error:
         raise ValueError(f"{path} is damaged or incomplete: {error}") from error
 
 

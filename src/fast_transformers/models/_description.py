@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._layers.quantized import Quantized
 from .._support.options import plain
 from .._support.torch_internals.modules import has_hooks
 from ..events import EventDispatcher
@@ -138,6 +139,8 @@ def _tensor(x: Tensor, name: str) -> dict[str, Any]:
 
 def _role(module: nn.Module, name: str) -> dict[str, bool]:
     """For a buffer, whether the state_dict lists it."""
+    if isinstance(module, Quantized) and name in ("packed", "like"):
+        return {"buffer": name == "packed"}
     return (
         {"buffer": name not in module._non_persistent_buffers_set}
         if name in module._buffers

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._layers.convolution import ShortConvolution
+from .._layers.quantized import Quantized
 from ..events import EventDispatcher
 from . import _saved_names
 
@@ -21,7 +22,10 @@ def parts(module: nn.Module) -> dict[str, Any]:
     """Its attributes, tensors and children. A public name stands for each of its private ones."""
     public = getattr(module, "_saved_as", {})
     own = {public.get(x, x): value for x, value in vars(module).items() if x not in NOT_ATTRIBUTES}
-    return own | module._parameters | module._buffers | module._modules
+    found = own | module._parameters | module._buffers | module._modules
+    if isinstance(module, Quantized) and (weight := found.pop("weight", None)) is not None:
+        found |= {"packed": weight.packed, "like": weight.like}
+    return found
 
 
 class Rebuilder:
@@ -111,7 +115,7 @@ class Rebuilder:
     def fill(
         self, model: nn.Module, weights: dict[str, Tensor], dtype: torch.dtype | None
     ) -> set[str]:
-        """Gives each tensor its value, as a view of the file. Returns the names that were used."""
+        """Gives each tensor its value, without a copy. Returns the names that were used."""
 
         def filled(value: Any, path: str) -> Any:
             if type(value) in (list, tuple):
@@ -122,7 +126,8 @@ class Rebuilder:
                 return value
             name = self._names.get(value, path)
             x = weights.get(name)
-            if x is None or x.shape != value.shape:
+            # The shape of packed bytes depends on their format, and `settle` checks it.
+            if x is None or (x.shape != value.shape and not path.endswith(".packed")):
                 found = "missing" if x is None else tuple(x.shape)
                 raise ValueError(
                     f"The weight {name} is {found}, but the config says {tuple(value.shape)}."
@@ -140,12 +145,10 @@ class Rebuilder:
                 *((x, x) for x in (module._parameters, module._buffers)),
             ):
                 table.update(filled(dict(part), f"{path}." if path else ""))
+        for module in model.modules():
+            if isinstance(module, Quantized):
+                module.settle()
         return set(self._named)
-
-    def tensors_of(self, model: nn.Module) -> list[Tensor]:
-        """What `fill` made, but for the parameters that the model has dropped since."""
-        kept = set(model.parameters())
-        return [x for x in self._named.values() if x in kept or not isinstance(x, nn.Parameter)]
 
 
 def from_version_1(node: dict[str, Any] | None) -> dict[str, Any] | None:

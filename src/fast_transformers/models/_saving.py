@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._layers.quantizing import quantize_layers
+from .._support.resident import own_memory
 from ._checkpoint import CONFIG, GENERATION_CONFIG, WEIGHTS, Checkpoint, optional, some
 from ._description import Describer
 from ._generation_config import settings
@@ -125,7 +126,7 @@ def load(
         raise ValueError(
             f"{where} has version {version!r}, but this release reads 1 and {_VERSION}."
         )
-    weights = checkpoint.read_weights()
+    weights = checkpoint.read_weights(mapped=quantize)
     rebuilder = Rebuilder(kind)
     try:
         described: Any = checkpoint.config["model"]
@@ -139,6 +140,5 @@ def load(
         raise ValueError(f"{WEIGHTS} has {some(unused)}, for which {where} has no place.")
     if quantize:
         quantize_layers(model)
-    for x in rebuilder.tensors_of(model):  # The file may be replaced while the model lives.
-        x.data = x.data.clone()
+        own_memory(model)  # The file may be replaced while the model lives.
     return model
