@@ -1,4 +1,4 @@
-"""What the releases stored still opens and runs. See make_released_models.py, make_format_2.py."""
+"""What the releases stored still opens and runs. See the make_*.py files."""
 
 import io
 import lzma
@@ -9,9 +9,14 @@ import pytest
 import torch
 from conformance import saved_models as saved
 
+from fast_transformers import quantize
+
 HERE = Path(__file__).parent
 FIRST = torch.load(HERE / "released_models.pt", weights_only=True)
-SECOND = torch.load(io.BytesIO(lzma.decompress((HERE / "format_2.pt.xz").read_bytes())))
+SECOND, THIRD = (
+    torch.load(io.BytesIO(lzma.decompress((HERE / f"format_{x}.pt.xz").read_bytes())))
+    for x in (2, 3)
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not strictly causal")
 
@@ -33,3 +38,25 @@ def test_format_1(name):
 def test_format_2(name):
     file, expected = SECOND[name]
     assert_gives(saved.load(zlib.compress(file, 0)), expected)
+
+
+@pytest.mark.parametrize("name", THIRD)
+def test_format_3(name):
+    file, expected = THIRD[name]
+    assert_gives(saved.load(zlib.compress(file, 0)), expected)
+
+
+@pytest.mark.parametrize("name", [x for x in THIRD if x.startswith("int8")])
+def test_format_3_in_int8_once_this_release_has_pickled_it(name):
+    file, expected = THIRD[name]
+    assert_gives(saved.load(saved.dump(saved.load(zlib.compress(file, 0)))), expected)
+
+
+def test_an_int8_pickle_of_format_3_can_be_saved(tmp_path):
+    case = saved.load(zlib.compress(THIRD["int8 gpt2"][0], 0))
+    call, model = case.args
+    with pytest.raises(RuntimeError, match=r"Call quantize\(model\) once more"):
+        model.save_pretrained(tmp_path)
+    quantize(model)
+    model.save_pretrained(tmp_path)
+    assert_gives(lambda: call(type(model).from_pretrained(tmp_path)), THIRD["int8 gpt2"][1][0])
