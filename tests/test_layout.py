@@ -48,6 +48,13 @@ def test_no_isinstance_takes_a_union_which_torch_2_9_cannot_trace():
     assert found == []
 
 
+def test_nothing_reads_the_call_stack():
+    frames = re.compile(
+        r"currentframe|_getframe|inspect\.stack|extract_stack|\b(f_back|f_locals|gi_frame)"
+    )
+    assert [path.name for path in FILES if frames.search(path.read_text(encoding="utf-8"))] == []
+
+
 PRIVATE = re.compile(
     r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import .*\b_[A-Za-z]"
     r"|\._(version|is_zerotensor|sequence_nr|cdata|forward_hooks|forward_pre_hooks)\b"

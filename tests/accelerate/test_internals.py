@@ -6,7 +6,8 @@ from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from fast_transformers._support.torch_internals.backward import checkpoints
+from fast_transformers._support.torch_internals.backward import in_checkpoint
+from fast_transformers._support.torch_internals.checkpoints import Lookout
 from fast_transformers._support.torch_internals.modes import (
     UnderlyingMode,
     function_modes,
@@ -31,14 +32,23 @@ def test_our_mode_lies_beneath_those_of_others():
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_a_checkpoint_is_the_same_object_in_both_passes(reentrant):
+@pytest.mark.parametrize("outer", [None, True, False])
+def test_a_lookout_sees_only_the_checkpoints_that_begin_after_it(outer, reentrant):
     found = []
+
+    def look(lookout, x):
+        found.append((lookout.sees_function() or lookout.sees_hooks(), in_checkpoint()))
+        return x.sin()
+
+    def function(x):
+        with Lookout() as lookout, torch.enable_grad():
+            x = checkpoint(look, lookout, look(lookout, x), use_reentrant=reentrant)
+            return look(lookout, x)
+
     x = torch.ones(1, requires_grad=True)
-    y = checkpoint(lambda x: found.append(checkpoints()) or x.sin(), x, use_reentrant=reentrant)
-    y.backward()
-    (nothing, [first]), (repeated, []) = found
-    assert nothing is None and repeated is first
-    assert checkpoints() == (None, [])
+    function(x) if outer is None else checkpoint(function, x, use_reentrant=outer)
+    assert found == [(False, outer is not None), (True, True), (False, outer is not None)]
+    assert not in_checkpoint()
 
 
 @pytest.mark.slow

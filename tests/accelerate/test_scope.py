@@ -204,7 +204,8 @@ def test_checkpoints_repeat_the_same_dropout(x, ran, outer, inner):
         total = (model(x) * q).sum()
         total.backward()
     assert_close((x * x.grad).sum(), total)
-    assert ran["softmax"] == (2 if inner is None else 0)
+    is_unseen = outer and inner is False  # Without gradients, such a checkpoint leaves no trace.
+    assert ran["softmax"] == (2 if inner is None or is_unseen else 0)
 
 
 def test_a_mode_of_the_user_sees_torchs_calls(x, ran):
@@ -303,6 +304,14 @@ def test_the_report_names_what_was_left_and_why(x, ran, monkeypatch, any_process
         assert line in str(handle)
     handle.remove()
     assert "not accelerated" in str(handle)
+
+
+def test_the_report_calls_no_module_that_ran_not_called(x, ran, any_processor):
+    handle = accelerate(model := nn.Sequential(Calls(lambda x: x.mean(1)), Block()))
+    model[0](x)
+    ran_part, _, waiting = str(handle).partition("Not called yet")
+    assert "1 × Calls: any attention or linear that it calls, because it ran" in ran_part
+    assert "Block" in waiting and "Calls" not in waiting
 
 
 def test_only_modules_can_be_accelerated():

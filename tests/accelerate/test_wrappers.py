@@ -202,6 +202,13 @@ def test_routed_means_that_a_kernel_ran():
     assert "Routed:\n  2 × Linear: dense layer (calls: 2)" in str(handle)
 
 
+@torch.no_grad()
+def test_the_parts_of_a_fused_block_count_as_called():
+    handle = accelerate(block := build("llama").model.layers[0].mlp)
+    block(torch.randn(1, 2, block.hidden_size))
+    assert "Not called" not in str(handle) and "3 × Linear: dense layer (within" in str(handle)
+
+
 @pytest.mark.parametrize("function", [accelerate, partial(use_attention, name="full")])
 def test_a_pipeline_is_told_which_attribute_to_pass(function):
     with pytest.raises(TypeError, match=r"Pass its attribute \.model"):

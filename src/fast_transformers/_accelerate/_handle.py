@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from .._routes.route import ROUTED, Route, Routes
+from .._support.private_names import FAULTS
 
 
 class Acceleration(Routes):
@@ -31,11 +32,19 @@ class Acceleration(Routes):
             if route.label:
                 groups[type(route.module).__name__, route.label].append(route)
         routed, waiting = [], []
-        left = [f"{count} × {name}: {reason}" for (name, reason), count in self.left.items()]
+        left = [f"The plain path runs, because {x}" for found in FAULTS.values() for x in found]
+        left += [f"{count} × {name}: {reason}" for (name, reason), count in self.left.items()]
+        fused = {part for route in self.routes if route.calls[ROUTED] for part in route.absorbed()}
         for (name, label), routes in groups.items():
             calls = sum((route.calls.copy() for route in routes), Counter[str]())
             title = f"{len(routes)} × {name}: {label}"
-            if not calls:
+            if not calls and any(route.was_called for route in routes):
+                left.append(
+                    f"{title}, because it ran, but called nothing that we have a kernel for"
+                )
+            elif not calls and any(route.module in fused for route in routes):
+                routed.append(f"{title} (within the blocks that hold them)")
+            elif not calls:
                 waiting.append(title)
             if count := calls.pop(ROUTED, 0):
                 routed.append(f"{title} (calls: {count:,})")

@@ -11,6 +11,8 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from .. import backends
+from .._support.torch_internals.backward import in_checkpoint
+from .._support.torch_internals.checkpoints import numbering_fault
 from .._support.torch_internals.modes import is_watched
 from .._support.torch_internals.modules import REPLICATE
 from .._support.torch_internals.tracing import inside_compiled_call, never_starts_a_graph
@@ -32,16 +34,18 @@ class Route:
 
     #: What it speeds up, in a report. None for a route that only assists others.
     label: str | None = None
-    #: Whether a compiler should see `run`. Otherwise it sees the module as it was.
+    #: Whether `run` does more than save time, so that it stays under a compiler, and with a torch
+    #: whose private API has changed. Otherwise the module runs as it was.
     compiles = False
 
     def __init__(self, module: Any, previous: Any, when: Callable[[], bool] | None) -> None:
         self.module, self.previous, self.when = module, previous, when
         self.replaced = type(module).forward
-        self.active, self.holders = True, 0
+        self.active, self.holders, self.was_called = True, 0, False
         #: Calls, by the reason for which they were left as they were, or under ROUTED.
         self.calls: Counter[str] = Counter()
         self.first_pass: FirstPass[Any] = FirstPass(partial(_tidy, module))
+        self.had_gradients: FirstPass[bool] = FirstPass()
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -49,6 +53,10 @@ class Route:
     def run_watched(self, /, *args: Any, **kwargs: Any) -> Any:
         """`run` while somebody's TorchFunctionMode expects the module's own calls."""
         return self.run(*args, **kwargs)
+
+    def absorbed(self) -> list[nn.Module]:
+        """The children whose work `run` does without calling them."""
+        return []
 
     @never_starts_a_graph
     def stock(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,8 +73,17 @@ class Route:
         )
         if inside_compiled_call():
             return (self.run if is_on and self.compiles else self.stock)(*args, **kwargs)
-        way = self.first_pass.same(is_on and ("run_watched" if is_watched() else "run"))
-        return getattr(self, way or "stock")(*args, **kwargs)
+        self.was_called = True
+        way = is_on and ("run_watched" if is_watched() else "run")
+        if not in_checkpoint():
+            return getattr(self, way or "stock")(*args, **kwargs)
+        if fault := numbering_fault():
+            if is_on and self.compiles:
+                return self.run(*args, **kwargs)
+            self.declines(fault)
+            return self.stock(*args, **kwargs)
+        with self.first_pass.same_during(way) as first_way:
+            return getattr(self, first_way or "stock")(*args, **kwargs)
 
     def declines(self, reason: str | None) -> bool:
         """True if there is a reason to leave a call, which is then counted."""
@@ -158,7 +175,7 @@ def _tidy(module: nn.Module) -> None:
     """Drops routes from the top. One that a checkpoint still needs stays, and so do those below."""
     own = vars(module)
     while isinstance(top := own.get("forward"), Route):
-        if top.module is module and (top.active or any(top.first_pass.waiting.values())):
+        if top.module is module and (top.active or any(top.first_pass.awaited())):
             return
         del own["forward"]
         if top.previous is not None:

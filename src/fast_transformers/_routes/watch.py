@@ -5,16 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._support.torch_internals.backward import checkpoints, in_checkpoint
+from .._support.torch_internals.checkpoints import Lookout
 from .._support.torch_internals.modes import UnderlyingMode, function_modes
 from .._support.torch_internals.tracing import inside_compiled_call, never_starts_a_graph
 from ..functional import dense
 from ..functional.sdpa import is_causal_bias, scaled_dot_product_attention
 from .limits import attention_obstacle, obstacle
-from .padding import Lazy, start
+from .padding import Followed, start
 from .rebound import Rebound
 from .route import Route
 
@@ -25,17 +26,41 @@ class Mode(UnderlyingMode):
     def __init__(self, route: Route | None) -> None:
         super().__init__()
         self.route, self.rests = route, route is None
+        self._lookout = Lookout()
+
+    def __enter__(self) -> Any:
+        if self.route is not None:
+            self._had_gradients = self.route.had_gradients.same(torch.is_grad_enabled())
+            self._lookout.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        if self.route is not None:
+            self._lookout.__exit__(*error)
 
     @never_starts_a_graph  # Its graph for one `func` would be reused for others.
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _HANDLERS or inside_compiled_call() or (kwargs and "out" in kwargs):
             return func(*args, **kwargs) if kwargs else func(*args)
         assert self.route is not None
-        # Its recomputation would not pass through the route that began this mode.
-        if in_checkpoint() and any(checkpoints(since=under.__code__)):
+        if self._would_be_repeated_by_torch(func):
             self.route.declines("a checkpoint repeats this function outside any module")
             return func(*args, **kwargs or {})
         return _HANDLERS[func](self.route, func, *args, **kwargs or {})
+
+    def _would_be_repeated_by_torch(self, func: Any) -> bool:
+        """A checkpoint that began under this mode is recomputed without it."""
+        if self._lookout.sees_function():
+            return True
+        if not self._lookout.sees_hooks():
+            return False
+        if self._had_gradients or _HANDLERS[func] is _linear:
+            return True
+        # In the first pass of a reentrant checkpoint this one left no trace, so the dropout was
+        # ours. It must be so again, and then torch must not repeat it.
+        self._lookout.disarm_hooks()
+        return False
 
 
 def under(route: Route | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -85,7 +110,7 @@ def attention(
     call = query, key, value, attn_mask, dropout_p, is_causal
     mask = None if is_causal_bias(attn_mask) else attn_mask
     if not (reason := attention_obstacle(query, key, value, dropout_p, mask)):
-        if Lazy in (type(query), type(key), type(value)):
+        if any(isinstance(x, Followed) for x in (query, key, value, attn_mask)):
             return route.counted(theirs, *call, **options)
         try:
             return route.counted(scaled_dot_product_attention, *call, **options)

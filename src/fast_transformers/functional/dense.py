@@ -64,6 +64,8 @@ def linear(
         if fits and (bias is None or (bias.shape == (outputs,) and bias.dtype is x.dtype)):
             trains = recorded(x, weight, bias)
             if is_compiling() or _is_worth_a_kernel(x, weight, trains):
+                if trains and x.dim() > 2:  # torch keeps a copy too, so the caller may change x.
+                    x = x.contiguous()
                 fused = "none" if trains or (activation == "swiglu" and outputs % 2) else activation
                 (y,) = _operators.linear(calls.Linear(x, weight, bias, fused))
                 return y if fused == activation else activate(y, activation)

@@ -4,11 +4,14 @@ import math
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as torch_attention
 
 from .. import backends
 from .._masks.pattern import split_mask
+from .._support.copies import own_copy
+from .._support.torch_internals.tensors import recorded
 from .._support.torch_internals.tracing import is_eager
 from .._support.values import broadcasts
 from . import checks
@@ -28,7 +31,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """A replacement for torch's function of this name. Unlike in the others, heads come first.
 
-    The leading dimensions broadcast, and may be absent. Nothing of size L×S is stored, even with
+    The leading dimensions broadcast, and may be absent. No L×S weights are stored, even with
     dropout. Nested tensors, and those on other devices than the CPU, are passed on to torch.
 
     Args:
@@ -78,6 +81,16 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         _check_mask(attn_mask, query, (*leading, q.shape[1], k.shape[1]))
         key_mask, mask = split_mask(_folded(_unexpanded(attn_mask), batch, spare=True), k.shape[1])
+    fuses = not dropout_p and _torch_fuses(query, key, value, attn_mask, enable_gqa)
+    if is_eager() and recorded(q, k, v, mask):
+        # torch's fused kernel keeps its arguments, but for a mask that it converts. Its other
+        # path keeps only what it has computed from them.
+        key_mask = own_copy(key_mask)
+        keeps_floats = fuses and not torch.is_autocast_enabled("cpu")
+        if mask is not None and not (keeps_floats and mask.is_floating_point()):
+            mask = own_copy(mask)
+        if not fuses:
+            q, k, v = map(own_copy, (q, k, v))
     y = softmax_attention(
         q,
         k,
@@ -89,7 +102,7 @@ def scaled_dot_product_attention(
         scale=scale,
         dropout=dropout_p,
     ).transpose(1, 2)
-    if not dropout_p and _torch_fuses(query, key, value, attn_mask, enable_gqa):
+    if fuses:
         return _in_order_of(query, y)
     return y.contiguous().view(*leading, *y.shape[2:])
 

@@ -1,80 +1,100 @@
 """Where a backward pass stands, and what it hands over."""
 
-import inspect
+import threading
 from collections.abc import Callable
-from types import CodeType
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
-from torch._C._functorch import is_legacy_batchedtensor
-from torch.autograd import function
-from torch.utils import checkpoint
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.module_tracker import ModuleTracker
+
+from ..private_names import FAULTS, private
+from .tensors import is_zero_flag
+from .tracing import is_transformed
+
+_faults = FAULTS["torch"]
+#: What the first checkpoint has found wrong. It changes no kernel, since some may have run by then.
+late_faults: list[str] = []
+_is_legacy_batched = private("torch._C._functorch:is_legacy_batchedtensor", lambda _: True)
+_queue_callback = private("torch.autograd:Variable._execution_engine.queue_callback", None)
+private("torch._C:_FunctionBase._sequence_nr", None)
+#: The autograd node whose backward is running in this thread, or None.
+current_node = private("torch._C:_current_autograd_node", lambda: None)
+
+
+class _Idle(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, ask: Callable[[], object]) -> object:
+        return ask()
+
+
+def _in_forward(ask: Callable[[], object]) -> object:
+    return _Idle.apply(ask)  # type: ignore[no-untyped-call]
+
+
+def _finds_hooks(top: Any) -> bool:
+    with saved_tensors_hooks(id, repr):  # type: ignore[arg-type]
+        return bool(top(True) == (id, repr))
+
+
+#: Each thread numbers its autograd nodes in the order in which it makes them.
+next_node: Callable[[], int] = private(
+    "torch._C._autograd:_get_sequence_nr", lambda: 0, lambda ask: ask() + 1 == _in_forward(ask)
+)
+#: The innermost pair of hooks on saved tensors, or None.
+top_hooks = private(
+    "torch._C._autograd:_top_saved_tensors_default_hooks", lambda _: None, _finds_hooks
+)
+#: Whether forward-mode AD is allowed, which it is not in a Function's forward.
+has_tangents = private(
+    "torch._C:_is_fwd_grad_enabled", lambda: True, lambda ask: _in_forward(ask) is False
+)
+
+
+class _Thread(threading.local):
+    #: Whether a `Lookout` has allowed forward-mode AD again, within a Function's forward.
+    hides_function = False
+
+
+this_thread = _Thread()
 
 
 def batched(*gradients: Tensor | None) -> bool:
     """True if a backward pass is mapped over several gradients, as by `is_grads_batched`."""
-    return _are_functorch_transforms_active() or any(
-        x is not None and is_legacy_batchedtensor(x) for x in gradients
-    )
+    return is_transformed() or any(x is not None and _is_legacy_batched(x) for x in gradients)
 
 
 def materialised(gradient: Tensor | None) -> Tensor | None:
     """Autograd may hand over a gradient whose zeros or whose sign are only a flag."""
-    return (
-        None if gradient is None or gradient._is_zerotensor() else gradient.to_dense().resolve_neg()
-    )
+    return None if gradient is None or is_zero_flag(gradient) else gradient.to_dense().resolve_neg()
 
 
 def recomputing_node() -> int | None:
-    """The number of the autograd node for which a forward is being repeated, if one is."""
-    node = torch._C._current_autograd_node()
+    """The number of the autograd node for which a forward is being repeated, if one is.
+
+    Where torch does not tell the number, it is −1.
+    """
+    if _faults or late_faults:
+        return -1 if ModuleTracker().is_bw else None
+    node = current_node()
     return None if node is None else int(node._sequence_nr())
 
 
-def next_node() -> int:
-    """Autograd numbers its nodes in the order in which it makes them."""
-    return torch._C._autograd._get_sequence_nr()
+def in_function() -> bool:
+    """Whether the forward of an autograd Function is running."""
+    is_inside = this_thread.hides_function or not has_tangents()
+    return is_inside and not torch.is_inference_mode_enabled()
 
 
 def in_checkpoint() -> bool:
     """A checkpoint either hooks the saved tensors, or is the forward of an autograd Function."""
-    if recomputing_node() is not None:
+    if _faults or late_faults or current_node() is not None:
         return True
-    if torch.is_inference_mode_enabled():
-        return False
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None or not torch._C._is_fwd_grad_enabled()
+    return in_function() or (top_hooks(True) is not None and not torch.is_inference_mode_enabled())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the current backward pass ends. No public hook fires then."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def checkpoints(since: CodeType | None = None) -> tuple[object | None, list[object]]:
-    """The checkpoint that is being repeated, and those within it that run for the first time.
-
-    Only the call stack tells. The search ends at a frame of the code `since`.
-    """
-    starting: list[object] = []
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not since:
-        code, caller = frame.f_code, frame.f_back
-        if code.co_filename == checkpoint.__file__ and code.co_name == "unpack_hook":
-            return frame.f_locals.get("frame"), starting
-        if code.co_filename == checkpoint.__file__ and code.co_name == "checkpoint":
-            if (steps := frame.f_locals.get("gen")) is not None:
-                starting.append(steps.gi_frame.f_locals["new_frame"])
-        elif (
-            caller is not None
-            and caller.f_code.co_filename == function.__file__
-            and code.co_argcount
-        ):
-            context = frame.f_locals.get(code.co_varnames[0])
-            if context is torch._C._current_autograd_node() and context is not None:
-                return context, starting
-            if isinstance(context, function.FunctionCtx):
-                starting.append(context)
-        frame = caller
-    return None, starting
+    if _queue_callback is not None:
+        _queue_callback(callback)

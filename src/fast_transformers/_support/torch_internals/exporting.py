@@ -6,8 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..private_names import private
 from .modes import without_dispatch_modes, without_function_modes
 from .tracing import is_exporting
+
+_get_tracer = private("torch._C:_get_tracing_state", lambda: None)
+_set_tracer = private("torch._C:_set_tracing_state", lambda _: None)
 
 
 def in_onnx_export() -> bool:
@@ -22,10 +26,10 @@ def as_constant(function: Callable[[Tensor], Tensor], weight: Any) -> Tensor:
         made = weight.fake_mode.fake_tensor_converter.meta_converter
         number = next(number for number, x in made.tensor_memo.items() if x is weight)
         weight = next(x for x, found in made.describer.lookup_tensor.items() if found == number)
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    state = _get_tracer()
+    _set_tracer(None)
     try:
         with without_dispatch_modes(), without_function_modes():
             return function(weight)
     finally:
-        torch._C._set_tracing_state(state)
+        _set_tracer(state)

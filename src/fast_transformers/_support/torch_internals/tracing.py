@@ -6,24 +6,44 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing
-from torch._C._dynamo import eval_frame
-from torch.autograd import forward_ad, profiler
+from torch.autograd import profiler
 from torch.compiler import is_compiling
+
+from ..private_names import home_of, private
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+#: Without it, every call takes plain torch, which any transform can follow.
+transforms_active: Callable[[], bool] = private(
+    "torch._C:_are_functorch_transforms_active", lambda: True, lambda ask: ask() is False
+)
+jit_traces: Callable[[], bool] = private("torch._C:_is_tracing", torch.jit.is_tracing)
+forward_ad = home_of("torch.autograd.forward_ad:_current_level", 0)
+_compiler = home_of("torch.compiler:_is_exporting_flag", False)
+_profiler = home_of("torch.autograd.profiler:_is_profiler_enabled", False)
+_assert_async = private("torch:_assert_async", torch._assert)
+_frame_callback = private("torch._C._dynamo.eval_frame:get_eval_frame_callback", lambda: None)
+
+
+def _skip_frames(frames: Any, function: Callable[..., Any] = lambda: None) -> bool:
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return True
+
+
+_frames = private("torch._C._dynamo:eval_frame", None, _skip_frames)
+
 
 def is_eager() -> bool:
     """False under torch.compile, torch.export and torch.func, where values cannot be read."""
-    return not (is_compiling() or _are_functorch_transforms_active())
+    return not (is_compiling() or transforms_active())
 
 
 def is_exporting() -> bool:
     """In torch 2.9, `torch.compiler.is_exporting` is True under torch.compile too."""
-    return torch.compiler._is_exporting_flag
+    return _compiler._is_exporting_flag  # type: ignore[no-any-return]
 
 
 def exporting_onnx() -> bool:
@@ -33,22 +53,22 @@ def exporting_onnx() -> bool:
 
 def needs_plain_torch() -> bool:
     """True under ONNX export, torch.func and forward-mode AD, which cannot see into an operator."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0 or exporting_onnx()
+    return transforms_active() or forward_ad._current_level >= 0 or exporting_onnx()
 
 
 def is_transformed() -> bool:
     """Whether torch.func is at work, which can neither branch on a sample nor checkpoint."""
-    return _are_functorch_transforms_active()
+    return transforms_active()
 
 
 def is_tracing() -> bool:
     """Whether torch.jit.trace is recording."""
-    return bool(_is_tracing())
+    return bool(jit_traces())
 
 
 def inside_compiled_call() -> bool:
     """True while torch.compile traces, and in the Python that runs between its graphs."""
-    return is_compiling() or eval_frame.get_eval_frame_callback() is not None
+    return is_compiling() or _frame_callback() is not None
 
 
 def never_starts_a_graph(function: _Function) -> _Function:
@@ -56,9 +76,8 @@ def never_starts_a_graph(function: _Function) -> _Function:
 
     For code that many unrelated calls share. `torch.compiler.disable` would break the graph.
     """
-    actions = eval_frame._FrameAction
-    strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    if _frames is not None:
+        _skip_frames(_frames, function)
     return function
 
 
@@ -72,11 +91,11 @@ def constant_when_compiling(
 
 def assert_in_graph(holds: Tensor, message: str) -> None:
     """A check that neither breaks a compiled graph nor waits for a device."""
-    torch._assert_async(holds, message)
+    _assert_async(holds, message)
 
 
 def is_profiling() -> bool:
-    return profiler._is_profiler_enabled
+    return _profiler._is_profiler_enabled  # type: ignore[no-any-return]
 
 
 def profiled(kernel: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -3,21 +3,29 @@
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.utils import output_capturing
 
 from ..._routes.first_pass import FirstPass
 from ..._routes.limits import attention_obstacle
 from ..._routes.padding import attend
 from ..._routes.watch import Unwatched, under
+from ..._support.copies import own_copy
 from ..._support.names import names_in
+from ..._support.private_names import private
 from ..._support.torch_internals.modules import has_global_hooks, has_hooks
+from ..._support.torch_internals.tensors import recorded
 from ._table import INTERFACE, rebound
 
+_collector = private(
+    "transformers.utils.output_capturing:_active_collector",
+    SimpleNamespace(get=lambda: ["attentions"]),
+    lambda collector: isinstance(collector.get() or {}, dict),
+)
 _EAGER_ARGUMENTS = {
     *("module", "query", "key", "value", "attention_mask", "scaling", "dropout", "kwargs"),
     *("softcap", "position_bias"),
@@ -32,8 +40,7 @@ def wants_weights(module: nn.Module, arguments: dict[str, Any]) -> bool:
     ):
         return True
     # Not every model passes the flag down. All collect the weights with hooks.
-    collector: Any = output_capturing._active_collector
-    collected = collector.get() if has_hooks(module) else None
+    collected = _collector.get() if has_hooks(module) else None
     return any(name.endswith("attentions") for name in collected or ())
 
 
@@ -74,6 +81,8 @@ class Attention(Unwatched):
             return theirs(*args, **kwargs)
         module, mask, bias = given["module"], given["attention_mask"], given.get("position_bias")
         q, k, v = (given[name].transpose(1, 2) for name in ("query", "key", "value"))
+        if (mask is None or bias is None) and recorded(q, k, v, mask, bias):
+            mask, bias = own_copy(mask), own_copy(bias)  # Their addition keeps neither.
         y = self.counted(
             attend,
             q,

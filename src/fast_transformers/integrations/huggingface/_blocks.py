@@ -4,8 +4,10 @@ Families copy these from one another, so a forward is known by its code, whateve
 """
 
 import inspect
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import activations
@@ -16,10 +18,11 @@ from transformers.models.modernbert import modeling_modernbert as modernbert
 from ..._layers.dense import dropout_rate
 from ..._layers.quantized import QuantizedLinear
 from ..._routes.limits import obstacle
-from ..._routes.padding import Lazy, rowwise
+from ..._routes.padding import Followed, rowwise
 from ..._routes.route import Route
 from ..._routes.torch_layers import is_bare
 from ..._routes.watch import Unwatched
+from ..._support.copies import own_copy
 from ..._support.names import same_code
 from ..._support.plain import is_plain, is_torch_function
 from ..._support.torch_internals.tensors import recorded
@@ -62,9 +65,14 @@ class Block(Unwatched):
         reason = obstacle(*args) if args and not kwargs else "it is called with keywords"
         if self.declines(reason or (None if is_hidden else "a part is hooked, wrapped or unknown")):
             return self.stock(*args, **kwargs)
-        return self.counted(
-            rowwise, lambda *tensors: self.fused(self.module, name, *tensors), *args
-        )
+        fused = partial(self.fused, self.module, name)
+        if not any(isinstance(x, Followed) for x in args):
+            return self.counted(fused, *args)
+        draws = any(dropout_rate(children[part]) for part, kind in self.parts if kind is nn.Dropout)
+        return self.counted(rowwise, fused, args, list(self.module.parameters()), draws)
+
+    def absorbed(self) -> list[nn.Module]:
+        return list(self.module.children())
 
     fused: Any
 
@@ -122,6 +130,8 @@ class RootMeanSquare(Block):
         weight = module.weight
         if weight.dtype is not x.dtype or weight.shape != x.shape[-1:]:
             return self.stock(x)  # type: ignore[no-any-return]
+        if x.dtype is not torch.float32 and recorded(x, weight):
+            x = own_copy(x)  # Theirs keeps a copy in float32.
         return dense.short_rms_norm(x, (len(weight),), weight, module.variance_epsilon)
 
 
@@ -172,7 +182,7 @@ def rotation(
     unsqueeze_dim: int = 1,
 ) -> Any:
     """q and k are (N, H, L, E), and cos and sin (N or 1, L, E)."""
-    fits = unsqueeze_dim == 1 and type(q) is not Lazy and q.dim() == k.dim() == cos.dim() + 1 == 4
+    fits = unsqueeze_dim == 1 and type(q) is Tensor and q.dim() == k.dim() == cos.dim() + 1 == 4
     if fits and dense.suits_kernel(q, k, cos, sin) and q.dtype is k.dtype is cos.dtype is sin.dtype:
         batch, _, length, width = q.shape
         shapes = (batch, length, width), (1, length, width)
