@@ -28,7 +28,7 @@ def test_a_conversation_is_read_once(command, tmp_path, tokenizer, monkeypatch, 
     monkeypatch.setattr(_readers, "pairwise", lambda x: read.append(x[-1] - x[0]) or pairwise(x))
 
     def talk():
-        monkeypatch.setattr(sys, "stdin", io.StringIO("Why?\n" * 6))
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Why?\nWhy?\r\nWhy?\r" * 2))
         return command("chat", tmp_path, "--system", SYSTEM, "--max-new-tokens", 3)
 
     cached = talk()

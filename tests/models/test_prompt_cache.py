@@ -67,7 +67,8 @@ def test_a_change_has_the_prompt_read_again(change, monkeypatch):
     assert pieces == [[9]]
     CHANGES[change](model)
     assert model.generate(PROMPTS[:1], 6, cache=cache) == [greedy(model, PROMPTS[0], 6)]
-    assert pieces[1:] == ([] if change == "a hook" else [[0, 9]])
+    model.generate(PROMPTS[:1], 1, cache=cache)  # The changed model's text is kept in its turn.
+    assert pieces[1:] == ([] if change == "a hook" else [[0, 9], [9]])
 
 
 def swap_corners(x):

@@ -1,6 +1,7 @@
 """`fast-transformers chat`: a conversation, each part of which is read only once."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,9 +20,7 @@ def run(system: str | None, **options: Any) -> None:
     if not speaker.tokenizer.can_chat:
         raise Failure(f"{options['model']} has no chat template: use the generate command")
     turns = [] if system is None else [("system", system)]
-    while (message := _read_message()) is not None:
-        if not message.strip():
-            continue
+    for message in _messages():
         turns.append(("user", message))
         prompt = speaker.tokenizer.encode_chat(turns)
         cache._expect(_later_prompts(speaker.tokenizer, turns))
@@ -41,12 +40,15 @@ def _later_prompts(tokenizer: Any, turns: list[tuple[str, str]]) -> list[list[in
     return prompts
 
 
-def _read_message() -> str | None:
-    if sys.stdin.isatty():
-        print("> ", end="", file=sys.stderr, flush=True)
-    try:
-        return input().encode().decode("utf-8-sig").removesuffix("\r")
-    except EOFError:
-        return None
-    except UnicodeError:
-        raise Failure("a message has bytes that are no text in this locale") from None
+def _messages() -> Iterator[str]:
+    """The lines that are not blank, whichever way they end."""
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            line = input().encode().decode("utf-8-sig")
+        except EOFError:
+            return
+        except UnicodeError:
+            raise Failure("a message has bytes that are no text in this locale") from None
+        yield from filter(str.strip, line.split("\r"))

@@ -39,5 +39,5 @@ def settings(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _stop_tokens(fields: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
-    ends = fields.get(_END)
+    ends: Any = fields.get(_END)
     return tuple(x for x in (ends if isinstance(ends, list) else [ends]) if x in range(vocab_size))
