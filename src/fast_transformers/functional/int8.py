@@ -30,7 +30,7 @@ def linear(
         bias.shape != (outputs,) or bias.dtype not in FLOATS or bias.device != x.device
     ):
         raise ValueError(f"bias is {tuple(bias.shape)}, but must be ({outputs},) floats beside x.")
-    if torch.is_autocast_enabled(x.device.type):
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     bias = bias.float() if bias is not None and bias.dtype is torch.float64 else bias
     is_apart = recorded(x, bias) or (activation == "swiglu" and outputs % 32)
