@@ -123,6 +123,22 @@ def test_a_forced_back_end_holds_in_a_graph_compiled_without_it():
 
 @pytest.mark.slow
 @torch.no_grad()
+def test_rotary_options_may_change_under_a_dynamic_graph():
+    scaling = {"rope_type": "linear", "factor": 2.0}
+    model = encoder(n_layers=1, rotary=True, rotary_scaling=scaling)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
+    x = torch.randn(2, 9, WIDTH)
+    if torch.__version__ < "2.13":
+        with pytest.raises(RuntimeError, match="constant"):
+            compiled(x)
+        return
+    for factor in 2.0, 5.0:
+        model.layers[0].attention.rotary_scaling["factor"] = factor
+        assert_close(compiled(x), model(x))
+
+
+@pytest.mark.slow
+@torch.no_grad()
 def test_prefill_and_a_step_make_one_graph():
     model = to_recurrent(decoder(["full", "local", "delta"], "linear", n_layers=3, rotary=True))
     x, real = torch.randn(2, 5, WIDTH), LengthMask([5, 2])

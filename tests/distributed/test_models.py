@@ -75,6 +75,19 @@ def test_encoder_matches_one_process(ranks, attention_type, causal, options, len
     ranks.run(len(lengths), check_encoder, attention_type, lengths, causal, **options)
 
 
+def check_later_options(group):
+    whole, x = encoder("full", rotary=True), sequences(9)
+    split = sequence_parallel(copy.deepcopy(whole), group)
+    for layer in *whole.layers, *split.layers:
+        layer.attention.rotary_base = 3.0
+        layer.attention.rotary_scaling = {"rope_type": "linear", "factor": 4.0}
+    assert_close(split(shard(x, (5, 4), group)), shard(whole(x), (5, 4), group))
+
+
+def test_rotary_options_that_are_set_later_count(ranks):
+    ranks.run(2, check_later_options)
+
+
 def check_padded_end(group, attention_type):
     whole, x, lengths = encoder(attention_type, rotary=True), sequences(9), torch.tensor([9, 6])
     expected = whole(x, TriangularCausalMask(9), LengthMask(lengths))

@@ -203,6 +203,24 @@ def test_counting_operations_leaves_prefill_parallel():
         assert_close(twin.prefill(x, length_mask=LengthMask([4, 2])), expected)
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_compilers_drop_neither_a_hook_nor_a_change():
+    model = encoder(n_layers=1, rotary=True, rotary_scaling={"rope_type": "default"})
+    twin, x, attention = to_recurrent(model), torch.randn(2, WIDTH), model.layers[0].attention
+    state = twin.prefill(torch.randn(2, 5, WIDTH))[1]
+    compiled = torch.compile(twin, fullgraph=True, backend="eager")
+    compiled(x, state)
+    attention.rotary_scaling = {"rope_type": "linear", "factor": 4.0}
+    with pytest.raises(RuntimeError, match="Call the twin once more"):
+        torch.export.export(twin, (x, state))
+    assert_close(compiled(x, state), to_recurrent(model)(x, state))
+    attention.register_forward_hook(steer)
+    for call in compiled, lambda *x: torch.export.export(twin, x):
+        with pytest.raises(RuntimeError, match="hook steer"):
+            call(x, state)
+
+
 def test_a_pickle_does_not_shed_a_hook():
     twin = to_recurrent(model := encoder())
     model.layers[0].register_forward_hook(steer)

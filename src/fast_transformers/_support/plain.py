@@ -60,7 +60,7 @@ def shipped_methods(kind: type) -> frozenset[str] | None:
 
 
 @constant_when_compiling
-def has_shipped_forward(kind: type[nn.Module]) -> bool:
+def has_shipped_forward(kind: Any) -> bool:
     """Whether a call leads straight to a forward of ours or torch's, if only an inherited one."""
     return kind.__call__ is nn.Module.__call__ and _code_of_forward(kind).is_shipped()
 

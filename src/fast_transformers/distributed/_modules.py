@@ -46,9 +46,7 @@ def sequence_parallel(model: _Model, group: Group = None) -> _Model:
             )
     for layer in layers:
         inner = layer.inner_attention
-        turn: dict[str, Any] = {"base": layer.rotary_base, "fraction": layer.rotary_fraction}
-        turn |= {"scaling": layer.rotary_scaling, "again": True}
-        inner.forward = partial(_attend, inner, group, layer.rotary, turn=turn)
+        inner.forward = partial(_attend_in, layer, inner, group)
     guarded: list[nn.Module] = [model, *layers]
     for module in guarded:
         module.forward = partial(_guarded, module, group)
@@ -58,6 +56,13 @@ def sequence_parallel(model: _Model, group: Group = None) -> _Model:
 def _guarded(module: nn.Module, group: Group, /, *args: Any, **kwargs: Any) -> Any:
     with shared_errors(group):
         return type(module).forward(module, *args, **kwargs)
+
+
+def _attend_in(layer: AttentionLayer, inner: Any, group: Group, /, *args: Any, **kw: Any) -> Tensor:
+    """`_attend`, with the options that the layer has by now."""
+    turn: dict[str, Any] = {"base": layer.rotary_base, "fraction": layer.rotary_fraction}
+    turn |= {"scaling": layer.rotary_scaling, "again": True}
+    return _attend(inner, group, layer.rotary, *args, turn=turn, **kw)
 
 
 def _attend(

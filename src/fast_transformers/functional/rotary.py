@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._support.options import plain
 from .._support.torch_internals.tensors import ordinary
 from ..backends import native
 from .checks import accumulation_dtype
 from .dense import suits_kernel
 from .frequencies import frequencies
+
+# torch 2.9 skips its guard on a float that was fixed, and would keep old frequencies. It must fail.
+_GUARDED = (int, float) if torch.__version__ >= "2.13" else (int,)
 
 
 def token_positions(
@@ -47,6 +49,15 @@ def _angles(positions: Tensor, turns: tuple[float, ...]) -> Tensor:
     return (whole - whole.round()) * math.tau
 
 
+def _fixed(option: Any) -> Any:
+    """A value to cache frequencies by: neither a tensor, nor a compiler's symbol for a number."""
+    if isinstance(option, Tensor):
+        return option.item()
+    if torch.compiler.is_dynamo_compiling() and isinstance(option, _GUARDED):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(option)
+    return option
+
+
 def rotate(
     positions: Tensor,
     *tensors: Tensor,
@@ -60,9 +71,9 @@ def rotate(
     R = fraction · E. Later channels stay as they are. `scaling` changes the frequencies and may
     lengthen the result, though not if it is turned `again`.
     """
-    half = turned_channels(tensors[0].shape[-1], base, fraction) // 2
-    # Numbers, since a cache would know a tensor by its identity.
-    items = None if scaling is None else tuple((key, plain(x)) for key, x in scaling.items())
+    base = _fixed(base)
+    half = turned_channels(_fixed(tensors[0].shape[-1]), base, _fixed(fraction)) // 2
+    items = None if scaling is None else tuple((key, _fixed(x)) for key, x in scaling.items())
     turns, gain = frequencies(half, base, items)
     gain = 1.0 if again else gain
     q, k = tensors[0].shape, tensors[-1].shape

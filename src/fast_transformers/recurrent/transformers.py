@@ -1,7 +1,7 @@
 """Encoders and decoders that take one token, (N, d_model), and return (output, state).
 
-They have the constructors and the state_dict of their parallel twins. A step never changes the
-state it is given, so one state can be continued in several ways.
+They have the constructors of their parallel twins, but for `skip_padding`, and their state_dict. A
+step never changes the state it is given, so one state can be continued in several ways.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,17 +1,24 @@
 """A second tree of modules over a model's weights, which follows what is done to the model."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import isroutine
+from itertools import count
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._support.plain import has_shipped_forward
 from .._support.snapshot import Snapshot, held_by
-from .._support.torch_internals.modules import COMPILED_CALL, HOOK_TABLES, has_hooks, live_hooks
-from .._support.torch_internals.tracing import constant_when_compiling
+from .._support.torch_internals.modules import (
+    CALL_HOOK_TABLES,
+    COMPILED_CALL,
+    HOOK_TABLES,
+    has_hooks,
+    live_hooks,
+)
+from .._support.torch_internals.tracing import constant_when_compiling, is_exporting
 from .calling import lost_in_a_twin
 
 #: The class that the twin of the module at a path has, if that is not the module's own.
@@ -22,6 +29,9 @@ _GONE = object()
 _VALUES = bool, int, float, str, type(None)
 _OPTIONS = *_VALUES, dict, tuple
 _Class = TypeVar("_Class", bound=type)
+#: By a name, which torch 2.9 can pass out of a graph where it cannot pass an object.
+_followers: "WeakValueDictionary[str, Follower]" = WeakValueDictionary()
+_names = map(str, count())
 
 
 def twin_of(parallel: type, role: str = "self") -> Callable[[_Class], _Class]:
@@ -42,6 +52,11 @@ def declared_twin(parallel: type, role: str = "self") -> type[nn.Module] | None:
 
 class _Pair:
     """A module, its twin, and what the twin has taken from it so far."""
+
+    # A pickle may lack these until its first update.
+    is_recast = False
+    hook_tables: Sequence[Mapping[int, Any]] = ()
+    tensors: Mapping[str, Tensor] = {}
 
     def __init__(self, source: nn.Module, path: tuple[str, ...], training: bool | None) -> None:
         self.source, self.path = source, path
@@ -72,6 +87,8 @@ class _Pair:
             for name in source._modules:
                 twin._modules[name] = twin._modules.pop(name)
         self.attributes, self.modules = attributes, dict(source._modules)
+        # Kept here, since a compiler sets no guard on an empty one that it reads off a module.
+        self.hook_tables = [vars(source)[name] for name in CALL_HOOK_TABLES if self.is_recast]
         held = held_by(source)
         self.options = {n: x for n, x in held.items() if type(x) in _OPTIONS or isroutine(x)}
         self.tensors = {n: x for n, x in held.items() if isinstance(x, Tensor)}
@@ -85,6 +102,7 @@ class _Pair:
         found += [source._modules.get(name) is x for name, x in self.modules.items()]
         found += [getattr(source, name, None) == x for name, x in self.options.items()]
         found += [getattr(source, name, None) is x for name, x in self.tensors.items()]
+        found += [len(table) == 0 for table in self.hook_tables]
         found.append(not (self.is_recast and lost_in_a_twin(source)))
         return all([*found, *[pair.is_current() for pair in self.children.values()]])
 
@@ -116,12 +134,24 @@ class Follower:
     def __init__(self, model: nn.Module, recast: Recast) -> None:
         self._root, self._recast = _Pair(model, (), None), recast
         self.twin = self._root.twin
+        self._register()
         self._update(None)
+
+    def _register(self) -> None:
+        self._name = next(_names)
+        _followers[self._name] = self
 
     def follow(self) -> None:
         if is_dynamo_compiling():
-            _follow_now(self)
+            _follow_now(self._name)
             self._root.is_current()  # Reading the model makes the graph depend on it.
+        elif is_exporting():  # It would undo an update afterwards, behind our back.
+            self._refuse()
+            if not self._root.is_current():
+                raise RuntimeError(
+                    "The model has changed since its twin's last call. Call the twin once more, "
+                    "and then export it."
+                )
         elif not (
             self._snapshot
             and self._snapshot.holds()
@@ -131,10 +161,13 @@ class Follower:
         ):
             self._update(self.twin.training)
 
-    def _update(self, training: bool | None) -> None:
-        # Any refusal comes first, so that it leaves the twin whole.
+    def _refuse(self) -> None:
+        """Raises if a module has no twin."""
         for path, module in self._root.source.named_modules(remove_duplicate=False):
             self._recast(module, tuple(filter(None, path.split("."))))
+
+    def _update(self, training: bool | None) -> None:
+        self._refuse()  # First, so that a refusal leaves the twin whole.
         self._root.update(self._recast, training)
         self._sources = [pair.source for pair in self._root.pairs()]
         self._recast_sources = [pair.source for pair in self._root.pairs() if pair.is_recast]
@@ -144,10 +177,9 @@ class Follower:
             x for one in self._sources for x in (vars(one), one._modules)
         )
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Follower":
-        memo[id(self)] = other = object.__new__(Follower)
-        vars(other).update(copy.deepcopy(self.__getstate__(), memo))
-        return other
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._register()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy follows the copy of the model that is made with it."""
@@ -155,6 +187,7 @@ class Follower:
 
 
 @constant_when_compiling  # So it runs as it is, before the graph is made.
-def _follow_now(follower: Follower) -> bool:
+def _follow_now(name: str) -> bool:
+    follower = _followers[name]
     follower._update(follower.twin.training)
     return True

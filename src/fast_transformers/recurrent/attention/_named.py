@@ -18,7 +18,8 @@ class RecurrentFullAttention(Stepping, parallel.FullAttention):
 class RecurrentLocalAttention(Stepping, parallel.LocalAttention):
     """Causal LocalAttention, token by token.
 
-    The state is RecurrentFullAttention's, cut to the last local_context // 2 + 1 real tokens.
+    The state is RecurrentFullAttention's, cut to the last local_context // 2 + 1 tokens. With
+    global_tokens, their keys and values follow, and then the count of real tokens.
     """
 
 
