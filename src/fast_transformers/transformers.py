@@ -168,7 +168,7 @@ class TransformerDecoder(Stack):
         *,
         cu_seqlens: Tensor | None = None,
     ) -> Tensor:
-        """Decode. With softmax self attention this is causal only if `x_mask` says so.
+        """Decode. With softmax self attention this is causal only by `x_mask` or `causal=True`.
 
         Args:
             x: (N, L, d_model).

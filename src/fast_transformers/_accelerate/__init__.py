@@ -21,7 +21,8 @@ def accelerate(model: nn.Module, skip_padding: bool = False) -> Acceleration:
     dropout draws other masks. Other models, other devices and the state dict are unaffected.
 
     Args:
-        model: Any module: your own, torch's, timm's or one from transformers.
+        model: Any module: your own, torch's or one from transformers. The convolutions of an image
+            model stay as they are.
         skip_padding: Compute only the real tokens of a padded batch. Padded positions then give
             finite numbers that mean nothing. A model that needs them is left alone.
 

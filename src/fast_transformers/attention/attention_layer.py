@@ -27,7 +27,7 @@ class AttentionLayer(Projections):
         d_model_keys: The width of the keys and values that come in; d_model by default.
         n_kv_heads: Fewer heads for keys and values, each shared by a group of query heads.
         rotary: Rotate queries and keys by their position. Padding takes up no position.
-        rotary_base: The longest wavelength, over 2π.
+        rotary_base: b: of R rotated channels, pair c turns by b^(−2c/R) radians per position.
         rotary_fraction: Rotate only this share of a head's channels: the first ones.
         rotary_scaling: Stretches the positions. A dict as in transformers: "rope_type" ("linear",
             "llama3" or "yarn"), "factor", and that type's other keys.

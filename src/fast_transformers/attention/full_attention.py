@@ -102,7 +102,8 @@ class ExactSoftmax(SoftmaxAttention):
 class FullAttention(ExactSoftmax, name="full"):
     """y_i = Σ_j softmax_j(softmax_temp · q_i·k_j) v_j over the allowed keys: O(L · S) time.
 
-    The L × S weights are held only while somebody listens for an AttentionEvent.
+    The L × S weights are held only while somebody listens for an AttentionEvent, or has hooked or
+    replaced `dropout`.
 
     Args:
         softmax_temp: Multiplies the scores. None or 0 means 1/√E.

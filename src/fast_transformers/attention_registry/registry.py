@@ -11,7 +11,7 @@ from .spec import Spec
 _GLOBALS = ("AttentionRegistry", "RecurrentAttentionRegistry", "RecurrentCrossAttentionRegistry")
 
 
-# The built-in names that no program can have registered, since version 1.0 had them.
+# The built-in names that no program can have registered, since every release had them.
 _RESERVED = frozenset(
     """full local linear causal-linear conditional-full retention gated-linear delta exact-topk
     clustered improved-clustered causal-improved-clustered reformer aft-full aft-simple

@@ -114,11 +114,11 @@ class LanguageModel(nn.Module):
         cu_seqlens: Tensor | None = None,
         targets: Tensor | None = None,
     ) -> Tensor:
-        """The mean cross entropy, a scalar. It never holds all the logits, in training either.
+        """The mean cross entropy, a scalar. It holds few logits at a time, in training too.
 
         Each real token predicts the next real one of its own document. The first three arguments
         are those of `forward`. If that is overridden or hooked, or the head is anything but a plain
-        Linear, `forward` runs on the whole batch, and does hold them.
+        Linear, `forward` runs on the whole batch, and holds them all.
 
         Args:
             targets: Integers (N, L): what each position predicts instead, or −100 for nothing.
