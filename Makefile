@@ -12,7 +12,7 @@ DONE := .venv/done
 CPP := $(shell find csrc scripts -name '*.cpp' -o -name '*.h')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-all lint docs cross bench peers
+.PHONY: demo test test-all versions lint docs cross bench peers
 
 demo: $(DONE)/package
 	$(BIN)/fast-transformers demo $(ARGS)
@@ -24,6 +24,15 @@ test: $(DONE)/package $(DONE)/test
 # Also the sweeps, the tests that compile for minutes, and those that download a model.
 test-all:
 	$(MAKE) test ARGS="-m 'not gpu' $(ARGS)"
+
+# The tests that lean on the internals of torch or transformers, on the newest releases of those and
+# on the oldest that we admit.
+INTERNALS := tests/support tests/accelerate tests/operators tests/integrations \
+	tests/attention/test_recomputation.py tests/layers/test_replay.py \
+	tests/layers/test_dense_training.py tests/functional/test_sdpa.py
+versions: versions-newest versions-oldest
+versions-%: $(DONE)/%
+	OMP_NUM_THREADS=1 .venv/$*/bin/python -m pytest -q -p no:cacheprovider $(INTERNALS) $(ARGS)
 
 # mypy reads the annotations of the optional dependencies, which come with the tests.
 lint: $(DONE)/package $(DONE)/test $(DONE)/lint
@@ -41,6 +50,7 @@ cross: $(DONE)/build $(DONE)/cross
 
 bench: $(DONE)/package
 	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/memory.py)
 
 peers: build/peers/fast_transformers build/llama/llama_cpp
 	$(INSTALL) --no-deps openvino # Without its telemetry package.
@@ -65,6 +75,19 @@ $(DONE)/venv:
 
 $(DONE)/build $(DONE)/test $(DONE)/lint $(DONE)/docs $(DONE)/cross: $(DONE)/venv pyproject.toml constraints.txt
 	$(INSTALL) --group $(@F)
+	@touch $@
+
+# Environments with other releases of the two. All else comes from .venv, the kernels included.
+# To get what has been released since, delete .venv/done/newest.
+RELEASES_newest := torch transformers
+RELEASES_oldest := torch==2.9.0 transformers==5.27.0
+PACKAGES_OF = $$($(1)/bin/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
+$(DONE)/newest $(DONE)/oldest: pyproject.toml | $(DONE)/package $(DONE)/test
+	$(BIN)/python -m venv --without-pip .venv/$(@F)
+	echo "import site; site.addsitedir('$(call PACKAGES_OF,.venv)')" \
+		> "$(call PACKAGES_OF,.venv/$(@F))/pinned.pth"
+	.venv/$(@F)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts --upgrade \
+		$(RELEASES_$(@F))
 	@touch $@
 
 # If the kernels do not compile, show why, go on without them, and try again next time.

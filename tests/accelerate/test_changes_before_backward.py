@@ -69,7 +69,7 @@ CASES = {
     "float mask with dropout": lambda: sdpa(torch.randn(6, 6), dropout_p=0.3),
     "float mask under autocast": lambda: sdpa(torch.randn(6, 6), autocast=True),
     "learnt mask": lambda: sdpa(floats(6, 6)),
-    "no heads": lambda: sdpa(torch.randn(6, 6), (2, 6, 8)),
+    "five axes": lambda: sdpa(torch.randn(6, 6), (2, 1, 2, 6, 8)),
     "transposed rows": lambda: (Calls(lambda f, x: f(x.mT), nn.Linear(6, 8)), [floats(2, 6, 8)]),
     "frozen linear": lambda: (nn.Linear(8, 8).requires_grad_(False), [floats(6, 8)]),
     "dropout": lambda: (Calls(lambda x: functional.dropout(x, 0.3)), [floats(6, 8)]),

@@ -91,6 +91,13 @@ def test_what_is_held_is_bounded(monkeypatch):
     assert 0 < sum(block.size for block in memory._blocks) <= 2 << 20
 
 
+def test_batches_of_many_lengths_leave_few_blocks_and_sizes_in_turn_keep_theirs():
+    for length in range(512, 532):
+        addresses = {memory.empty(LIKE, (length, x)).data_ptr() for x in [256, 384] * 20}
+        assert len(addresses) == 2
+    assert len(memory._blocks) <= 4
+
+
 def test_threads_never_share_a_block():
     def holds_its_value(value):
         return all((memory.empty(LIKE, SHAPE).fill_(value) == value).all() for _ in range(50))

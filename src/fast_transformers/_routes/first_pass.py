@@ -106,7 +106,7 @@ class FirstPass(Generic[_Value]):
         hooks = checkpoints.unpack_hooks_of(node) if again.hooks else []
         calls = [x for x in self._calls if any(hook() in hooks for hook in x.hooks)]
         if not calls:
-            calls = [x for x in self._calls if _may_be_repeated(x, again, node)]
+            calls = [x for x in self._calls if _may_be_repeated(x, again, node, number)]
             if self._earlier is not None and number < self._earlier.node:
                 calls.append(self._earlier)
         if not calls:
@@ -134,10 +134,10 @@ class FirstPass(Generic[_Value]):
         )
 
 
-def _may_be_repeated(call: _Call, again: _Call, node: object) -> bool:
+def _may_be_repeated(call: _Call, again: _Call, node: object, number: int) -> bool:
     if call.function is not None:
         return call.function() is node
-    is_reentrant = call.in_function and isinstance(node, BackwardCFunction)
+    is_reentrant = call.in_function and isinstance(node, BackwardCFunction) and call.node > number
     if not is_reentrant and not (call.hooks and again.hooks):
         return False
     # Whoever draws must restore the random state, or has wrong gradients in torch too.
@@ -152,12 +152,8 @@ def _nearest(calls: list[_Call], again: _Call, node: int, is_function: bool) -> 
         )
 
     def distance(call: _Call) -> tuple[bool, bool, int]:
-        precedes = call.node <= node
-        is_expected = precedes == bool(again.hooks) and (bool(call.hooks) or not precedes)
-        return not begins_it(call), not is_expected, abs(call.node - node)
+        return not begins_it(call), call.node > node, abs(call.node - node)
 
-    if not again.hooks:  # Only a reentrant checkpoint repeats without hooks.
-        calls = [x for x in calls if x.node > node] or calls
     threads = dict.fromkeys(call.thread for call in calls)
     nearest = [min((x for x in calls if x.thread is one), key=distance) for one in threads]
     return max(

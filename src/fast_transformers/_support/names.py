@@ -30,3 +30,8 @@ def same_code(function: Any, known: Any, names: str) -> bool:
         for f, x in ((function, function.__code__), (known, known.__code__))
     )
     return ours == theirs and set(known.__code__.co_names) == set(names.split())
+
+
+def by_name(names: list[str], args: tuple[Any, ...]) -> dict[str, Any]:
+    """Positional arguments as keywords. The compiler of torch 2.9 takes any `zip` for strict."""
+    return {names[i]: args[i] for i in range(min(len(names), len(args)))}

@@ -17,7 +17,7 @@ _set_tracer = private("torch._C:_set_tracing_state", lambda _: None)
 def in_onnx_export() -> bool:
     """With either exporter: that of torch.export, or the one that traces."""
     # The first test spares everybody else the import of torch.onnx.
-    return (is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
+    return (is_exporting() or _get_tracer() is not None) and torch.onnx.is_in_onnx_export()
 
 
 def as_constant(function: Callable[[Tensor], Tensor], weight: Any) -> Tensor:

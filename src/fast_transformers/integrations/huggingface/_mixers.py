@@ -9,7 +9,8 @@ from torch import nn
 from ..._routes.first_pass import FirstPass
 from ..._routes.route import is_patched
 from ..._routes.watch import Unwatched
-from ..._support.names import names_in
+from ..._support.names import by_name, names_in
+from ..._support.torch_internals.tracing import constant_when_compiling
 from ._masks import marked_starts
 from ._scans import packing
 from ._table import BETWEEN, SCANS, rebound
@@ -19,7 +20,12 @@ def is_mixer(layer: nn.Module) -> bool:
     """Whether the layer's forward calls a convolution or a scan that we have."""
     if isinstance(layer, torch.jit.ScriptModule) or is_patched(layer):
         return False
-    return not names_in(type(layer).forward).isdisjoint({*BETWEEN, *SCANS})
+    return _calls_ours(type(layer))
+
+
+@constant_when_compiling
+def _calls_ours(kind: type[nn.Module]) -> bool:
+    return not names_in(kind.forward).isdisjoint({*BETWEEN, *SCANS})
 
 
 class Mixer(Unwatched):
@@ -34,7 +40,7 @@ class Mixer(Unwatched):
         self.names = list(inspect.signature(self.replaced).parameters)[1:]
 
     def compute(self, /, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self.names, args, strict=False)) | kwargs
+        given = by_name(self.names, args) | kwargs
         x, mask = given.pop("hidden_states"), given.get("attention_mask")
         if self.declines(None if x.is_cpu else f"the device is {x.device.type}"):
             return self.stock(*args, **kwargs)

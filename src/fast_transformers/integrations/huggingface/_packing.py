@@ -15,7 +15,7 @@ from transformers import Cache, PreTrainedModel
 
 from ..._masks.pattern import sequence_starts
 from ..._routes.route import Route
-from ..._support.names import names_in
+from ..._support.names import by_name, names_in
 from ..._support.torch_internals.tracing import constant_when_compiling
 from ..._support.values import require
 from ._masks import allowed_by, if_packed, marked_starts, starts_of
@@ -55,7 +55,7 @@ class Packing(Route):
         self.names = list(inspect.signature(self.replaced).parameters)[1:]
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self.names, args, strict=False)) | kwargs
+        given = by_name(self.names, args) | kwargs
         if changes := _translation(self.module, given):
             before, number = packing.of_model, changes["seq_idx"]
             packing.of_model = number.diff(prepend=number[:, :1] - 1) != 0
@@ -137,15 +137,13 @@ def _implied_starts(
     return None
 
 
-@constant_when_compiling
 def _mixers(stack: nn.Module) -> int:
-    return sum(map(is_mixer, stack.modules()))
+    return len([x for x in stack.modules() if is_mixer(x)])
 
 
-@constant_when_compiling
 def is_separable(stack: Any) -> bool:
     """Whether only our kernels, and attention that obeys its mask, look along a row."""
-    convolutions = sum(isinstance(module, nn.Conv1d) for module in stack.modules())
+    convolutions = len([x for x in stack.modules() if isinstance(x, nn.Conv1d)])
     if any(map(_convolves_by_itself, stack.modules())):
         return False
     return set(stack.config.layer_types) <= _SEPARABLE and 0 < _mixers(stack) == convolutions
@@ -153,7 +151,12 @@ def is_separable(stack: Any) -> bool:
 
 def _convolves_by_itself(module: nn.Module) -> bool:
     is_known = isinstance(module, (nn.Conv1d, torch.jit.ScriptModule)) or is_mixer(module)
-    return not is_known and any("conv1d" in name for name in names_in(type(module).forward))
+    return not is_known and _calls_conv1d(type(module))
+
+
+@constant_when_compiling  # The compiler of torch 2.9 takes a class for a constant, but no module.
+def _calls_conv1d(kind: type[nn.Module]) -> bool:
+    return any("conv1d" in name for name in names_in(kind.forward))
 
 
 def _text_positions(given: dict[str, Any]) -> Tensor | None:
