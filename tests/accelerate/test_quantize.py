@@ -2,11 +2,13 @@
 
 import copy
 import gc
+import math
 import pickle
 import weakref
 
 import pytest
 import torch
+from int8_helpers import error, network
 from integrations.huggingface.tiny import batch, build
 from models.helpers import PROMPTS, greedy
 from models.test_pretrained import HYBRID, TOKENS, published
@@ -15,24 +17,15 @@ from torch.testing import assert_close
 
 from fast_transformers import accelerate, quantize, swap_attention, use_backend
 from fast_transformers._layers.quantized import Quantized
-from fast_transformers._routes.padding import _route
+from fast_transformers.backends.int8 import pack, packed_shape
 from fast_transformers.backends.native import _library
-from fast_transformers.models import LanguageModel
-
-
-def error(found, expected):
-    return ((found - expected).norm() / expected.norm()).item()
-
-
-def network():
-    return nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 64), nn.Linear(64, 2)).eval()
+from fast_transformers.models import LanguageModel, PromptCache
 
 
 @pytest.mark.parametrize("skip_padding", [False, True])
 @pytest.mark.parametrize("family", ["bert", "modernbert", "llama", "gpt2", "t5", "mamba"])
 @torch.no_grad()
-def test_transformers_models(family, skip_padding, monkeypatch, tmp_path):
-    monkeypatch.setattr(_route, "FEWEST_PADDED", 1)
+def test_transformers_models(family, skip_padding, any_padding):
     model, inputs = build(family), batch("right")
     real = inputs["attention_mask"].bool()
     inputs |= {"decoder_input_ids": inputs["input_ids"]} if family == "t5" else {}
@@ -42,8 +35,6 @@ def test_transformers_models(family, skip_padding, monkeypatch, tmp_path):
     assert 0 < error(model(**inputs).logits[real], expected) < 0.1
     assert "int8 product (calls" in str(handle)
     assert ("skipping padding (calls" in str(handle)) == skip_padding or family == "mamba"
-    with pytest.raises(RuntimeError, match="nothing was written"):
-        model.save_pretrained(tmp_path)
 
 
 def test_torchs_encoder_and_a_lone_layer():
@@ -63,8 +54,10 @@ def test_the_floats_are_freed_ties_stay_and_the_handle_tells():
     old = weakref.ref(model[0].weight)
     handle = quantize(model)
     gc.collect()
-    assert old() is None and model[0].packed is model[1].packed
-    assert handle.bytes_saved == 4 * 64 * (80 + 192) - 68 * (80 + 96) - 132 * 64
+    assert old() is None and model[0].weight is model[1].weight
+    sizes = (80, 64), (96, 64), (64, 96)
+    assert handle.bytes_saved == sum(4 * a * b - math.prod(packed_shape(a, b)) for a, b in sizes)
+    assert "elsewhere" not in str(handle)
     for line in "3 × Linear", "1 × Embedding", "1 × Linear: it is too small", "GRU: it is not":
         assert line in str(handle)
     with pytest.raises(RuntimeError, match="cannot be undone"):
@@ -74,10 +67,14 @@ def test_the_floats_are_freed_ties_stay_and_the_handle_tells():
 
 
 CHANGES = {
-    "backward": lambda m: m(torch.randn(3, 64)).sum().backward(),
+    "gradient": lambda m: m.requires_grad_(),
+    "gradient by attribute": lambda m: setattr(m[0].weight, "requires_grad", True),
+    "integers": lambda m: m.type(torch.int32),
+    "out": lambda m: torch.zeros(96, 64, out=m[0].weight),
+    "not finite": lambda m: m[0].weight.add_(torch.inf),
     "in place": lambda m: m[0].weight.mul_(2),
     "data": lambda m: m[0].weight.data.zero_(),
-    "new data": lambda m: setattr(m[0].weight, "data", torch.zeros(96, 64)),
+    "resize": lambda m: setattr(m[0].weight, "data", torch.zeros(97, 64)),
     "item": lambda m: m[0].weight.data.__setitem__(0, 1),
     "view": lambda m: m[0].weight[0].detach().zero_(),
     "init": lambda m: nn.init.normal_(m[0].weight),
@@ -89,8 +86,10 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_what_cannot_be_done_says_so(change):
     quantize(model := network())
+    before = model[0].weight.dequantize()
     with pytest.raises(RuntimeError, match="quantised layer cannot"):
         CHANGES[change](model)
+    assert torch.equal(model[0].weight, before) and not model[0].weight.requires_grad
 
 
 @torch.no_grad()
@@ -127,7 +126,7 @@ def test_a_language_model(tmp_path, family, fields, monkeypatch):
         for x in ("floats", "int8")
     ]
     for other in floats, *loaded:
-        assert isinstance(other.head, Quantized) and other.head.packed is other.embedding.packed
+        assert isinstance(other.head, Quantized) and other.head.weight is other.embedding.weight
         assert torch.equal(other(TOKENS), model(TOKENS))
     with pytest.raises(ValueError, match="Quantized"):
         model.save_pretrained(tmp_path / "theirs", format="transformers")
@@ -143,3 +142,79 @@ def test_a_language_model(tmp_path, family, fields, monkeypatch):
         list(steps)
     assert ran == ["replay"] * 4
     assert len(swap_attention(model, "gla").generate(PROMPTS, 2)) == 3
+
+
+WRITES = {
+    "add": lambda weight, delta: weight.data.add_(delta),
+    "copy": lambda weight, delta: weight.copy_(weight + delta),
+    "data": lambda weight, delta: setattr(weight, "data", weight + delta),
+    "bytes": lambda weight, delta: weight.packed.data.copy_(pack(weight + delta)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_replay_and_the_prompt_cache_notice_a_changed_weight(tmp_path, write):
+    published(tmp_path, "llama")
+    model, cache = LanguageModel.from_pretrained(tmp_path, quantize=True), PromptCache()
+    before = model.generate(PROMPTS, 5, cache=cache)
+    assert cache.tokens == [[*x, *y[:-1]] for x, y in zip(PROMPTS, before, strict=True)]
+    weight = model.encoder.layers[0].attention.value_projection.weight
+    WRITES[write](weight, torch.randn(weight.shape))
+    expected = [greedy(model, x, 5) for x in PROMPTS]
+    assert model.generate(PROMPTS, 5, cache=cache) == model.generate(PROMPTS, 5) == expected
+    assert expected != before
+
+
+def test_a_stream_notices_a_merge(tmp_path):
+    published(tmp_path, "llama")
+    model = LanguageModel.from_pretrained(tmp_path, quantize=True)
+    steps = model.stream(PROMPTS[:1], 9)
+    text = [*PROMPTS[0], *(next(steps)[0] for _ in range(4))]
+    weight = model.encoder.layers[0].attention.value_projection.weight
+    weight += torch.randn(weight.shape)
+    assert [x for (x,) in steps] == greedy(model, text, 5)
+
+
+@pytest.mark.parametrize(
+    ("exclude", "floats"),
+    [
+        ("lm_head", 1),
+        (["model.layers.0"], 7),
+        (iter(["*.mlp", "*_head"]), 7),
+        (("*.layers.?.self_attn.[qk]_proj",), 4),
+    ],
+)
+def test_exclude(exclude, floats):
+    handle = quantize(model := build("llama"), exclude=exclude)
+    assert sum(type(x) is nn.Linear for x in model.modules()) == floats
+    assert f"{floats} × Linear: it is excluded" in str(handle)
+
+
+def test_an_excluded_head_keeps_its_tie_and_a_wrong_name_changes_nothing():
+    model = build("llama", tie_word_embeddings=True)
+    with pytest.raises(ValueError, match=r"Did you mean '\*\.q_proj'"):
+        quantize(model, exclude=["lm_head", "q_proj"])
+    with pytest.raises(TypeError, match="must be names"):
+        quantize(model, exclude=[model.lm_head])
+    assert not any(isinstance(x, Quantized) for x in model.modules())
+    quantize(model, exclude=["lm_head"])
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert type(model.lm_head.weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("length", [6, 80])
+@torch.no_grad()
+def test_torchs_encoder_keeps_what_it_gave_for_padding(length, hooked):
+    layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2, nn.LayerNorm(64)).eval(), torch.randn(8, length, 64)
+    nn.init.normal_(model.norm.bias)
+    if hooked:
+        model.layers[0].linear1.register_forward_hook(lambda *_: None)
+    right = torch.arange(length) >= torch.linspace(length, 2, 8).long()[:, None]
+    masks = right, right.flip(1)  # torch strips only the first.
+    expected = [model(x, src_key_padding_mask=mask) for mask in masks]
+    quantize(model)
+    found = [model(x, src_key_padding_mask=mask) for mask in masks]
+    assert torch.equal(found[0][right], expected[0][right])
+    assert all(0 < error(*pair) < 0.02 for pair in zip(found, expected, strict=True))

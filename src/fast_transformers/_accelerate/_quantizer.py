@@ -30,7 +30,7 @@ from ._saves import int8_weights, refuse_to_save
 METHOD = "fast-transformers"
 
 
-@register_quantization_config(METHOD)  # type: ignore[no-untyped-call]
+@register_quantization_config(METHOD)
 class Int8Config(QuantizationConfigMixin):
     """`sizes` lists each (outputs, inputs) that occurs. Packed bytes are padded, and hide them."""
 
@@ -49,7 +49,7 @@ class Int8Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         """Each layer that may be in int8 waits to see what it is given."""
-        kept_wide = model._get_dtype_plan(model.config.dtype)
+        kept_wide: Any = getattr(model, "_get_dtype_plan", lambda _: {})(model.config.dtype)
         for name, layer in model.named_modules():
             if (kind := quantized_class(layer)) is None:
                 continue
@@ -131,4 +131,4 @@ def save_pretrained(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _theirs(self, *args, **kwargs)
 
 
-PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[assignment]

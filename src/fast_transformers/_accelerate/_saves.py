@@ -5,7 +5,6 @@ anything. So their classes' methods look for int8 layers first. Without one, the
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import wraps
 from types import ModuleType
 from typing import Any, NoReturn
@@ -52,9 +51,11 @@ def _is_floats_outside_transformers(model: nn.Module) -> None:
             refuse_to_save(name, "sentence-transformers builds it in floats")
 
 
-def _meet_transformers(_: ModuleType) -> None:
-    with suppress(ImportError):  # A release that is too old must still import.
+def _meet_transformers(module: ModuleType) -> None:
+    try:
         from . import _quantizer  # noqa: F401 (importing it registers it)
+    except (ImportError, AttributeError):  # A release that we do not know must still import.
+        _check_first(module.PreTrainedModel, "save_pretrained", _is_all_floats)
 
 
 def _meet_the_hub(module: ModuleType) -> None:

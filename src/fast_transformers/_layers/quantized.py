@@ -40,7 +40,7 @@ class Quantized(nn.Module):
         # On the bytes, so that the layers which share those get one weight.
         if "weight" not in vars(stored):
             stored.weight = Int8Weight.restored(
-                stored, self.like.dtype, self._shape, self.transposed
+                stored, self.get_buffer("like").dtype, self._shape, self.transposed
             )
         others = dict(self._parameters)
         self._parameters.clear()
@@ -80,22 +80,25 @@ class Quantized(nn.Module):
     # lenient load fails, where a key of another name would leave that layer with random weights.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars:
             destination[f"{prefix}weight"] = self.weight.packed.detach()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         key, errors = f"{prefix}weight", args[-1]
         if isinstance(stored := state_dict.get(key), Tensor) and type(stored) is not Int8Weight:
-            if stored.dtype is not torch.uint8:
+            # PEFT's files have the floats of an embedding that is adapted or was resized.
+            is_pefts = prefix.endswith("base_layer.") or prefix.startswith("base_model.model.")
+            if stored.dtype is not torch.uint8 and not is_pefts:
                 refuse(f"load a float weight, which {key} is")
             try:
-                form = self._shape, self.transposed
-                state_dict[key] = Int8Weight.restored(stored, self.weight.dtype, *form)
+                if stored.dtype is torch.uint8:
+                    form = self._shape, self.transposed
+                    state_dict[key] = Int8Weight.restored(stored, self.weight.dtype, *form)
             except ValueError as error:
                 errors.append(f"size mismatch for {key}: {error}")
                 return
-        super()._load_from_state_dict(state_dict, prefix, *args)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 class QuantizedLinear(Quantized, nn.Linear):
@@ -113,7 +116,8 @@ class QuantizedLinear(Quantized, nn.Linear):
         return self.project(input)
 
     def project(self, x: Tensor, activation: str = "none") -> Tensor:
-        return project(self.weight, x, self.bias, self._shape, activation)
+        sizes = self.out_features, self.in_features
+        return project(self._parameters["weight"], x, self.bias, sizes, activation)
 
 
 class QuantizedEmbedding(Quantized, nn.Embedding):

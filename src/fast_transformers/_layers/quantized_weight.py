@@ -16,6 +16,7 @@ from ..functional import int8
 from ..functional.dense import activate
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_ENTRIES_AT_ONCE = 1 << 20  # Unpacking takes several times the memory of its result.
 _QUESTIONS = """size dim ndimension numel nelement stride storage_offset is_contiguous get_device
     is_floating_point is_complex is_inference is_conj is_neg _is_view untyped_storage
     __len__ __hash__ __dir__"""
@@ -34,10 +35,10 @@ def refuse(what: str) -> NoReturn:
 class Frozen(Tensor):
     """Floats that stand for an int8 weight, or for a view of one. A write would be lost on them."""
 
-    _values: Tensor
+    _floats: Tensor
 
     def dequantize(self) -> Tensor:
-        return self._values
+        return self._floats
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,7 +65,7 @@ class Frozen(Tensor):
             if not any(y.untyped_storage() is x.untyped_storage() for x in made):
                 return y
             view: Any = without_memory(Frozen, y.shape, y.dtype, y.device)
-            view._values = y
+            view._floats = y
             return view  # type: ignore[no-any-return]
 
         args, kwargs = map_instances(Frozen, floats, (args, kwargs))
@@ -125,7 +126,8 @@ class Int8Weight(Frozen):
         (rows, width), dtype = self.sizes, self.dtype
 
         def floats(packed: Tensor) -> Tensor:
-            matrix = unpack(packed, torch.arange(rows, device=packed.device), width).to(dtype)
+            pieces = torch.arange(rows, device=packed.device).split(_ENTRIES_AT_ONCE // width + 1)
+            matrix = torch.cat([unpack(packed, x, width).to(dtype) for x in pieces])
             return (matrix.t() if self.transposed else matrix).contiguous()
 
         return (
@@ -142,7 +144,7 @@ class Int8Weight(Frozen):
         self.requires_grad = requires_grad
         return self
 
-    def copy_(self, source: Tensor, non_blocking: bool = False) -> "Int8Weight":  # type: ignore[override]
+    def copy_(self, source: Tensor, non_blocking: bool = False) -> "Int8Weight":
         """Floats are rounded again. This is how adapters are merged."""
         if self._has_form_of(source):
             self.packed.copy_(source.packed)  # type: ignore[attr-defined]
@@ -308,6 +310,7 @@ _SHORTCUTS: dict[str, Callable[..., Any]] = {
     "__matmul__": _matmul,
     "__get__data": lambda _, weight: weight.detach(),
     "__set__data": lambda _, x, y: x._assign(y) if isinstance(x, Int8Weight) else NotImplemented,
+    "module_load": lambda _, x, other, assign=False: (other if assign else x.copy_(other)).detach(),
     "dequantize": lambda _, weight: weight.dequantize(),
     **dict.fromkeys(("t", "transpose", "__get__T", "__get__mT"), _transpose),
     **dict.fromkeys(_CONVERSIONS.split(), _convert),

@@ -38,7 +38,7 @@ def quantize_layers(model: nn.Module, exclude: Iterable[str] = ()) -> Report:
     kept = dict(_loaded_in_floats(model))
     excluded = dict.fromkeys(_named(model, exclude), "it is excluded")
     for layer in filter(quantized_class, kept):
-        layer.register_load_state_dict_pre_hook(_floats_for_bytes)  # type: ignore[no-untyped-call]
+        layer.register_load_state_dict_pre_hook(_floats_for_bytes)
     kept |= excluded
     for layer in quantized_layers(model):
         report.left[type(layer).__name__, "it is quantised already"] += 1

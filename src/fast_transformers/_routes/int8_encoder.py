@@ -32,7 +32,7 @@ class _AsFloats:
         return _AsFloats(self._module[index])
 
     def __iter__(self) -> Iterator[nn.Module]:
-        return iter(self._module)
+        yield from self._module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._module(*args, **kwargs)

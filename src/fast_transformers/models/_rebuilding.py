@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .._layers.convolution import ShortConvolution
 from .._layers.quantized import Quantized
@@ -22,10 +23,17 @@ def parts(module: nn.Module) -> dict[str, Any]:
     """Its attributes, tensors and children. A public name stands for each of its private ones."""
     public = getattr(module, "_saved_as", {})
     own = {public.get(x, x): value for x, value in vars(module).items() if x not in NOT_ATTRIBUTES}
-    found = own | module._parameters | module._buffers | module._modules
+    found: dict[str, Any] = own | module._parameters | module._buffers | module._modules
     if isinstance(module, Quantized) and (weight := found.pop("weight", None)) is not None:
         found |= {"packed": weight.packed, "like": weight.like}
     return found
+
+
+class _WithoutInit(TorchFunctionMode):
+    """On the meta device, `normal_` imports torch's compiler, which holds over 100 MiB."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return kwargs["tensor"] if func is nn.init.normal_ else func(*args, **kwargs or {})
 
 
 class Rebuilder:
@@ -53,7 +61,7 @@ class Rebuilder:
         if isinstance(feature_map := options.get("feature_map"), nn.Module):
             options["feature_map"] = lambda _: feature_map
         base: Any = self.base(kind) if "options" in description else nn.Module
-        with torch.device("meta"):
+        with torch.device("meta"), _WithoutInit():
             base.__init__(module, **options)
         for path, change in description.get("changes", {}).items():
             owner, _, name = path.rpartition(".")
