@@ -24,7 +24,6 @@ import transformers
 from transformers.models.auto import modeling_auto as auto
 
 from fast_transformers import accelerate, use_backend
-from fast_transformers._routes.padding import _route
 from fast_transformers.integrations.huggingface import use_attention
 from fast_transformers.integrations.huggingface._packing import is_hybrid, is_separable
 
@@ -231,7 +230,6 @@ def outcomes(model, inputs):
 
 
 def faults_of_accelerate(model, expected):
-    _route.FEWEST_PADDED = 1
     for name, (case, want) in expected.items():
         for skip_padding in (False, True) if name.endswith(("left", "right")) else (False,):
             label = f"{name} with skip_padding" if skip_padding else name

@@ -5,6 +5,7 @@ import pytest
 
 from fast_transformers import use_backend
 from fast_transformers._routes import limits
+from fast_transformers._routes.padding._budget import Budget
 from fast_transformers.backends import native
 
 
@@ -13,6 +14,12 @@ def any_size(monkeypatch):
     """Routes calls that would be too small to gain."""
     monkeypatch.setattr(limits, "SMALLEST_ATTENTION", 0)
     monkeypatch.setattr(limits, "SMALLEST_LAYER", 0)
+
+
+@pytest.fixture
+def any_padding(monkeypatch):
+    """Skips padding that would be too little to gain."""
+    monkeypatch.setattr(Budget, "pays", lambda *_: True)
 
 
 @pytest.fixture

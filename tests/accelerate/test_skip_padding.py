@@ -10,16 +10,14 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from fast_transformers import accelerate
-from fast_transformers._routes.padding import Lazy, _route
+from fast_transformers._routes.padding import Followed
+from fast_transformers._routes.padding._budget import Budget
+from fast_transformers._routes.padding._forms import Tokens
 from fast_transformers.backends.native import _library
 
-pytestmark = pytest.mark.usefixtures("any_size")
+pytestmark = pytest.mark.usefixtures("any_size", "any_padding")
+PAYS = Budget.pays  # As it is without `any_padding`.
 REAL = torch.arange(10) < torch.tensor([[10], [4], [7]])
-
-
-@pytest.fixture(autouse=True)
-def any_padding(monkeypatch):
-    monkeypatch.setattr(_route, "FEWEST_PADDED", 1)
 
 
 @pytest.fixture
@@ -182,7 +180,7 @@ def test_a_hook_may_keep_what_it_sees():
     with accelerate(model, skip_padding=True):
         model(**inputs)
     real = inputs["attention_mask"].bool()
-    assert type(kept[1]) is Lazy and kept[1].isfinite().all()
+    assert isinstance(kept[1], Followed) and kept[1].isfinite().all()
     assert_close(kept[1][real], kept[0][real])
 
 
@@ -192,3 +190,133 @@ def test_a_copy_skips_too_and_a_compiler_sees_the_whole_batch():
     with accelerate(model, skip_padding=True):
         assert not copy.deepcopy(model)(**inputs).logits[1, -1].any()
         assert_close(torch.compile(model, backend="eager")(**inputs).logits, expected)
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, src, tgt, src_key_padding_mask):
+        return self.left(src), self.right(tgt)
+
+
+class Unnamed(Towers):
+    def forward(self, queries, memory, attention_mask):
+        return self.left(queries), self.right(memory)
+
+
+class Learned(Towers):
+    def forward(self, x, attention_mask):
+        return self.left(x), self.right(torch.ones(x.shape))
+
+
+@pytest.mark.parametrize("kind", [Towers, Unnamed, Learned])
+def test_a_mask_belongs_to_its_own_input(kind):
+    model, (x, y) = kind(), torch.randn(2, 3, 10, 8)
+    inputs = {Towers: (x, y, ~REAL), Unnamed: (x, y, REAL), Learned: (x, REAL)}[kind]
+    expected = model(*inputs)
+    with accelerate(model, skip_padding=True) as handle:
+        found = model(*inputs)
+    assert_close((found[0][REAL], found[1]), (expected[0][REAL], expected[1]))
+    assert skipped(handle) == (kind is not Unnamed)
+    assert ("not clear which input" in str(handle)) == (kind is Unnamed)
+
+
+@pytest.mark.parametrize(
+    "mask", [torch.ones(10, 10).tril().bool(), REAL.float().log(), (~REAL | ~REAL.flip(0)) * -1e4]
+)
+def test_a_square_or_additive_mask_is_no_padding(mask):
+    model, x = Headed(lambda x, real, last: last(x)), torch.randn(len(mask), 10, 8)
+    expected = model(x, mask)
+    with accelerate(model, skip_padding=True):
+        assert_close(model(x, mask), expected)
+
+
+def test_the_padding_of_a_memory_is_not_that_of_its_queries():
+    model, (x, memory) = nn.MultiheadAttention(8, 2, batch_first=True), torch.randn(2, 3, 10, 8)
+    expected = model(x, memory, memory, ~REAL, need_weights=False)[0]
+    with accelerate(model, skip_padding=True):
+        assert_close(model(x, memory, memory, ~REAL, need_weights=False)[0], expected)
+
+
+@torch.no_grad()
+def test_an_encoder_that_strips_its_padding_keeps_its_zeros():
+    class Summed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+            self.dense, self.encoder = nn.Linear(8, 8), nn.TransformerEncoder(layer, 1)
+
+        def forward(self, src, src_key_padding_mask):
+            return self.encoder(self.dense(src), None, src_key_padding_mask).sum(1)
+
+    model, x = Summed().eval(), torch.randn(3, 10, 8)
+    expected = model(x, ~REAL)
+    with accelerate(model, skip_padding=True):
+        assert_close(model(x, ~REAL), expected)
+
+
+@pytest.mark.parametrize("layer", [0, 1, 2])
+def test_a_returned_hidden_state_gets_its_whole_gradient(layer):
+    model, inputs = build("bert"), batch("right")
+    real = inputs["attention_mask"].bool()
+
+    def gradients():
+        output, seen = model(**inputs, output_hidden_states=True), []
+        hidden = output.hidden_states[layer]
+        score = output.logits[real].square().sum() + hidden[real].sum()
+        asked = torch.autograd.grad(score, hidden, retain_graph=True)[0]
+        hidden.retain_grad(), hidden.register_hook(seen.append), score.backward()
+        return [x[real] for x in (asked, hidden.grad, *seen)]
+
+    expected = gradients()
+    with accelerate(model, skip_padding=True) as handle:
+        assert_close(gradients(), expected)
+    assert skipped(handle)
+
+
+def test_real_tokens_keep_their_dropout_when_padding_is_computed_after_all():
+    def head(x, real, last):
+        x = functional.dropout(last(x), 0.5)
+        return x[:, 0] * 1, x.mean(1), x[:, 0] * 1
+
+    model = Headed(head)
+    with accelerate(model, skip_padding=True) as handle:
+        before, _, after = model(torch.randn(3, 10, 8), REAL)
+    assert torch.equal(before, after) and not skipped(handle)
+
+
+def test_no_random_number_is_drawn():
+    model, x = Headed(NEED_PADDING["mean"]), torch.randn(3, 10, 8)
+    state = torch.get_rng_state()
+    with accelerate(model, skip_padding=True):
+        model(x, REAL)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_weight_that_has_changed_is_not_used_for_the_padding():
+    def head(x, real, last):
+        y = last(x)
+        last.weight.detach().mul_(2)
+        return y.mean(1)
+
+    model = Headed(head)
+    with (
+        accelerate(model, skip_padding=True),
+        pytest.raises(RuntimeError, match="changed a weight"),
+    ):
+        model(torch.randn(3, 10, 8), REAL)
+
+
+def test_a_budget_wants_more_padding_for_small_layers_and_for_scores():
+    def pays(width, padded, scores=0):
+        with torch.device("meta"):
+            budget = Budget(nn.Linear(width, width))
+        tokens = Tokens(torch.ones(8, 256, dtype=torch.bool))
+        tokens.scores = scores
+        budget.learn([tokens])
+        return PAYS(budget, padded, 8, 256)
+
+    assert pays(768, 400) and not pays(768, 200) and not pays(64, 1500)
+    assert not pays(768, 400, scores=8 * 12 * 256**2)

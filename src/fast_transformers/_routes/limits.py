@@ -8,7 +8,7 @@ from .._support.torch_internals.tensors import is_strided
 from .._support.torch_internals.tracing import is_tracing, needs_plain_torch
 from ..backends import native
 from .first_pass import FirstPass
-from .padding import Lazy
+from .padding import Followed
 from .route import AS_FAST
 
 # Multiplications, below which torch is done before Python has reached our kernel.
@@ -25,7 +25,7 @@ def obstacle(x: object, *others: object) -> str | None:
         if (
             (tensor is not None or tensor is x)
             and not is_strided(tensor)
-            and type(tensor) is not Lazy
+            and not isinstance(tensor, Followed)
         ):
             if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
                 return f"an argument is a {type(tensor).__name__}"
@@ -53,7 +53,7 @@ def attention_obstacle(
     query: Tensor, key: Tensor, value: Tensor, dropout: float, *others: object
 ) -> str | None:
     """`obstacle` and `too_small` for tensors in the layout (...,L,E)."""
-    if (reason := obstacle(query, key, value, *others)) or type(query) is Lazy:
+    if (reason := obstacle(query, key, value, *others)) or isinstance(query, Followed):
         return reason
     keys = key.shape[-2] if key.dim() > 1 else 0
     return too_small(query.numel() * keys, SMALLEST_ATTENTION, dropout)

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from .._layers.dense import add_dropped, normalize, project, project_dropped
 from .._layers.quantized import QuantizedLinear
 from .._masks.pattern import split_mask
+from .._support.copies import own_copy
 from .._support.plain import runs_shipped_code, shipped_methods
 from .._support.torch_internals.modules import has_global_hooks, has_hooks
+from .._support.torch_internals.tensors import recorded
 from ..functional import dense
 from ..functional.dense import linear
 from . import limits
@@ -58,8 +60,9 @@ class Dense(Unwatched):
 class Int8Dense(Unwatched):
     label = "int8 product"
 
-    def compute(self, input: Tensor) -> Any:
-        return self.counted(self.stock, start(input))
+    def compute(self, /, *args: Tensor, **named: Tensor) -> Any:
+        (x,) = *args, *named.values()  # A Conv1D has another name for it than a Linear.
+        return self.counted(self.stock, x)
 
 
 class Norm(Unwatched):
@@ -107,13 +110,18 @@ class MultiHead(Unwatched):
     ) -> Tensor:
         module = self.module
         if query is key is value:
-            query = key = value = start(query, module.batch_first)
+            query = key = value = start(query)
+        if module.batch_first and recorded(*module.parameters()):  # torch's transposes copy them.
+            copies = {x: own_copy(x) for x in {query, key, value}}
+            query, key, value = copies[query], copies[key], copies[value]
         q, k, v = _projections(module, query, key, value)
         if not module.batch_first:
             q, k, v = (x.transpose(0, 1) for x in (q, k, v))
         # As in torch, the hint replaces the mask unless there is padding too.
         causal = bool(is_causal) and padding is None
         key_mask, mask = _masks(padding, None if causal else mask, q.shape[0])
+        if mask is not None and mask.is_floating_point() and recorded(q, k, v, mask):
+            mask = own_copy(mask)
         y = _attend(module, q, k, v, causal=causal, key_mask=key_mask, mask=mask)
         return _out_projection(module, y if module.batch_first else y.transpose(0, 1))
 
@@ -246,7 +254,7 @@ class EncoderLayer(Unwatched):
         if has_hooks(layer.self_attn) or has_global_hooks():  # They expect what torch would pass.
             masks = _additive(src_mask, src), _additive(src_key_padding_mask, src), is_causal
         block = partial(_attention_block, layer.self_attn, None, *masks)
-        return self.counted(_through_blocks, layer, start(src, layer.self_attn.batch_first), block)
+        return self.counted(_through_blocks, layer, start(src), block)
 
     def _nested(self, src: Tensor, is_causal: bool) -> Any:
         """In inference an encoder strips its padding, and passes a nested tensor."""
@@ -293,5 +301,5 @@ class DecoderLayer(Unwatched):
         own = partial(_attention_block, layer.self_attn, None, *masks_and_hints[::2])
         cross = partial(_attention_block, layer.multihead_attn, memory, *masks_and_hints[1::2])
         return self.counted(
-            _through_blocks, layer, start(tgt, layer.self_attn.batch_first), own, cross
+            _through_blocks, layer, start(tgt), own, cross
         )

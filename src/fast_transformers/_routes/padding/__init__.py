@@ -1,17 +1,17 @@
 """Computing only the real tokens of a padded batch, in a model that we do not know.
 
-At the first dense layer, a tensor with the mask's shape becomes a `Lazy` one: it has its full
-shape, but holds the real rows alone. What is then done with it goes one of three ways.
+`_route` marks the input that a mask belongs to. At the first dense layer, what comes from that
+input becomes `Lazy`: it has its full shape, but holds the real rows alone. `_operations` lists the
+calls that can go on from there.
 
-- `_rowwise`: torch's usual functions, and attention that hides the padding, work on those rows.
-- `_probe`: anything else runs twice, with different values for padding. Where the two results
-  agree, padding does not matter.
-- `_tape`: if padding turns out to matter after all, every call so far is repeated in full.
+- `_rowwise`, `_views` and `_attention`: those that treat each row alone run on the real rows.
+- `_partial`: those that mix rows, as a masked pooling does, note which entries padding reaches.
+- `_tape`: any other call gets the true padding, by repeating in full every call so far.
 
 So real positions are right in any model, and no family needs code of its own.
 """
 
-from ._lazy import Lazy, attend, rowwise, start
+from ._lazy import Followed, attend, rowwise, start
 from ._route import SkipPadding, mask_argument
 
-__all__ = ["Lazy", "SkipPadding", "attend", "mask_argument", "rowwise", "start"]
+__all__ = ["Followed", "SkipPadding", "attend", "mask_argument", "rowwise", "start"]
