@@ -34,6 +34,17 @@ def test_these_releases_have_every_name():
     assert not any(FAULTS.values()) and checkpoints.numbering_fault() is None
 
 
+@pytest.mark.slow
+def test_no_check_depends_on_the_modes_at_import():
+    program = """
+import torch
+with torch.inference_mode(), torch.device("meta"), torch.autocast("cpu"):
+    from fast_transformers._support.private_names import FAULTS
+assert not any(FAULTS.values()), FAULTS
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_no_name_is_fetched_any_other_way():
     code = re.sub(r'""".*?"""|"[^"\n]*"', "", SOURCE, flags=re.DOTALL)
     assert len(NAMES) > 25
@@ -43,11 +54,11 @@ def test_no_name_is_fetched_any_other_way():
 def test_a_name_that_fails_has_a_stand_in(monkeypatch):
     monkeypatch.setattr(private_names, "FAULTS", faults := {"torch": []})
     assert private("torch:ones", None) is torch.ones and home_of("torch:pi", 0.0) is torch
-    assert private("torch._gone:name", 1) == private("torch:ones", 1, lambda ones: ones("")) == 1
+    assert private("torch:ones", 1, lambda ones: ones("")) == private("torch._gone:name", 1) == 1
     assert home_of("torch:pi", 3).pi == 3
-    assert faults["torch"][:2] == [
-        "torch._gone.name is missing",
+    assert faults["torch"] == [
         "torch.ones behaves otherwise than we know it to",
+        "torch._gone.name is missing",
     ]
 
 

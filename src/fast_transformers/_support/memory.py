@@ -24,7 +24,7 @@ STALE = 24  # Results since a block's last use, which is more than one layer mak
 
 class _Block:
     def __init__(self, size: int) -> None:
-        self.storage = UntypedStorage(size, device="cpu")  # type: ignore[no-untyped-call]
+        self.storage = UntypedStorage(size, device="cpu")
         self.size, self.address = size, self.storage.data_ptr()
         self.last_use = 0
         self._holders = holders(self.storage)

@@ -13,17 +13,21 @@ from typing import Any
 FAULTS: dict[str, list[str]] = {"torch": [], "transformers": []}
 
 
-def private(name: str, otherwise: Any, works: Callable[[Any], object] = lambda _: True) -> Any:
+def private(name: str, otherwise: Any, works: Callable[[Any], object] | None = None) -> Any:
     """The object "module:attribute", or `otherwise` if it is missing or fails the check `works`."""
-    fault = "is missing"
+    faults, fault = FAULTS[name.partition(":")[0].partition(".")[0]], "is missing"
     try:
         found = resolve_name(name)
+        if works is None:
+            return found
+        if faults:  # The check might lean on what has failed, and the plain path runs anyway.
+            return otherwise
         fault = "behaves otherwise than we know it to"
         if works(found):
             return found
     except Exception:  # Whatever a changed function may raise.
         pass
-    FAULTS[name.partition(":")[0].partition(".")[0]].append(f"{name.replace(':', '.')} {fault}")
+    faults.append(f"{name.replace(':', '.')} {fault}")
     return otherwise
 
 

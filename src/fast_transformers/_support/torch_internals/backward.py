@@ -42,6 +42,8 @@ def _finds_hooks(top: Any) -> bool:
 next_node: Callable[[], int] = private(
     "torch._C._autograd:_get_sequence_nr", lambda: 0, lambda ask: ask() + 1 == _in_forward(ask)
 )
+push_hooks = private("torch._C._autograd:_push_saved_tensors_default_hooks", None)
+pop_hooks = private("torch._C._autograd:_pop_saved_tensors_default_hooks", None)
 #: The innermost pair of hooks on saved tensors, or None.
 top_hooks = private(
     "torch._C._autograd:_top_saved_tensors_default_hooks", lambda _: None, _finds_hooks

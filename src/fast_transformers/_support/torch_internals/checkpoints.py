@@ -9,12 +9,19 @@ import torch
 from torch import Tensor
 
 from ..private_names import FAULTS, first_fault, private
-from .backward import has_tangents, late_faults, next_node, recomputing_node, this_thread, top_hooks
+from .backward import (
+    has_tangents,
+    late_faults,
+    next_node,
+    pop_hooks,
+    push_hooks,
+    recomputing_node,
+    this_thread,
+    top_hooks,
+)
 from .modes import without_any_mode
 
 _faults = FAULTS["torch"]
-_push_hooks = private("torch._C._autograd:_push_saved_tensors_default_hooks", None)
-_pop_hooks = private("torch._C._autograd:_pop_saved_tensors_default_hooks", None)
 _allow_tangents = private("torch._C:_set_fwd_grad_enabled", None)
 
 
@@ -23,9 +30,9 @@ def unpack_hooks() -> list[Callable[..., Any]]:
     stack = []
     while not _faults and (pair := top_hooks(True)) is not None:  # torch shows only the top.
         stack.append(pair)
-        _pop_hooks()
+        pop_hooks()
     for pair in reversed(stack):
-        _push_hooks(*pair)
+        push_hooks(*pair)
     return [unpack for _, unpack in stack]
 
 
@@ -68,10 +75,10 @@ class Lookout:
         """Those checkpoints keep the tensors that are saved from now on, and repeat no more."""
         count = 0
         while self.sees_hooks():
-            _pop_hooks()
+            pop_hooks()
             count += 1
         for _ in range(count):  # Each will pop one at its end.
-            _push_hooks(Tensor.detach, lambda x: x)
+            push_hooks(Tensor.detach, lambda x: x)
 
 
 def numbering_fault() -> str | None:

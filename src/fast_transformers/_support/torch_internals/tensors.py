@@ -22,7 +22,7 @@ def _counts_changes(counter: Any) -> bool:
 
 
 def _counts_tensors(count: Any) -> bool:
-    storage = torch.UntypedStorage(4, device="cpu")  # type: ignore[no-untyped-call]
+    storage = torch.UntypedStorage(4, device="cpu")
     alone, x = count(storage._cdata), torch.empty(0, device="cpu").set_(storage)
     return bool(count(x.untyped_storage()._cdata) > alone)
 

@@ -19,7 +19,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 transforms_active: Callable[[], bool] = private(
     "torch._C:_are_functorch_transforms_active", lambda: True, lambda ask: ask() is False
 )
-jit_traces: Callable[[], bool] = private("torch._C:_is_tracing", torch.jit.is_tracing)
+jit_traces: Callable[[], bool] = private("torch._C:_is_tracing", lambda: False)
 forward_ad = home_of("torch.autograd.forward_ad:_current_level", 0)
 _compiler = home_of("torch.compiler:_is_exporting_flag", False)
 _profiler = home_of("torch.autograd.profiler:_is_profiler_enabled", False)
