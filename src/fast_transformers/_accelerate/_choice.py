@@ -1,7 +1,6 @@
 """Which route each module of a model gets."""
 
 import inspect
-from contextlib import suppress
 from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any
@@ -9,12 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._layers.quantized import Quantized, QuantizedLinear
+from .._layers.quantized import Quantized, QuantizedEmbedding
+from .._routes.int8_encoder import Int8Encoder
 from .._routes.padding import SkipPadding, mask_argument
 from .._routes.route import Route, is_patched
 from .._routes.torch_layers import DecoderLayer, Dense, EncoderLayer, Int8Dense, MultiHead, Norm
 from .._routes.watch import WATCHED_NAMES, Unwatched, Watched
 from .._support.names import names_in
+from .._support.private_names import FAULTS
 from .._support.torch_internals.modules import is_compiled_module
 from ..backends import native
 from ._handle import Acceleration
@@ -103,7 +104,9 @@ def _route_for(module: nn.Module) -> type[Route] | None:
     if kind.forward is nn.Linear.forward:
         return Dense
     if isinstance(module, Quantized):
-        return Int8Dense if kind is QuantizedLinear else Unwatched
+        return Unwatched if kind is QuantizedEmbedding else Int8Dense
+    if kind.forward is nn.TransformerEncoder.forward and _holds_int8(module):
+        return Int8Encoder
     if kind is nn.LayerNorm:
         return Norm
     if kind in _LAYERS:
@@ -166,6 +169,10 @@ def is_ours(module: nn.Module) -> bool:
     return _PACKAGE in map(_package, type(module).__mro__) and not isinstance(module, Quantized)
 
 
+def _holds_int8(module: nn.Module) -> bool:
+    return any(isinstance(x, Quantized) for x in module.modules())
+
+
 def _holds_ours(module: nn.Module) -> bool:
     return any(
         is_ours(child) or (isinstance(child, _CONTAINERS) and _holds_ours(child))
@@ -175,12 +182,13 @@ def _holds_ours(module: nn.Module) -> bool:
 
 def _adapter(module: nn.Module) -> ModuleType | None:
     """The routes for transformers, which is imported only for a model that came from it."""
-    if "transformers" in map(_package, type(module).__mro__):
-        with suppress(ImportError):  # A release that is too old.
-            from ..integrations.huggingface import routes
-
-            return routes
-    return None
+    if "transformers" not in map(_package, type(module).__mro__) or FAULTS["transformers"]:
+        return None
+    try:
+        from ..integrations.huggingface import routes
+    except (ImportError, AttributeError) as error:
+        FAULTS["transformers"].append(f"transformers lacks a name that we rely on: {error}")
+    return None if FAULTS["transformers"] else routes
 
 
 @cache
