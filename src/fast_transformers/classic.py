@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ._layers.dense import dropout_rate, project
-from ._layers.mask_objects import mask_or_all, mask_or_unspecified
-from ._layers.masks import rename_arguments
+from ._masks.objects import mask_or_all, mask_or_unspecified
 from ._masks.pattern import find_pattern
+from ._masks.resolving import rename_arguments
 from ._support.configured import Configured
 from ._support.options import whole_number
 from ._support.values import broadcasts

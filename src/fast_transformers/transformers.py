@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from torch import Tensor, nn
 
 from ._layers.blocks import DecoderBlock, EncoderBlock, Stack
-from ._layers.lengths import padding_mask, with_tame_padding
-from ._layers.mask_objects import MaskLike, is_unspecified, mask_or_all, mask_or_unspecified
-from ._layers.masks import rename_arguments, resolve_masks
+from ._layers.padding import with_tame_padding
+from ._masks.lengths import padding_mask
+from ._masks.objects import MaskLike, is_unspecified, mask_or_all, mask_or_unspecified
+from ._masks.resolving import rename_arguments, resolve_masks
 from ._support.values import MaskError
 from .events import EventDispatcher
 from .functional.checks import checked_cu_seqlens

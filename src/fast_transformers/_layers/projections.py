@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._masks.objects import MaskLike
 from .._support.configured import Configured
 from .._support.options import whole_number
 from ..events import EventDispatcher
@@ -14,8 +15,7 @@ from ..functional.rotary import rotate, turned_channels
 from ..functional.weights import repeat_heads
 from .blocks import make_norm
 from .dense import normalize, project
-from .lengths import with_tame_padding
-from .mask_objects import MaskLike
+from .padding import with_tame_padding
 
 
 class Projections(Configured):

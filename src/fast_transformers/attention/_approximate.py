@@ -4,9 +4,9 @@ import warnings
 
 from torch import Tensor, nn
 
-from .._layers.lengths import padding_and_bias
-from .._layers.mask_objects import MaskLike
-from .._layers.masks import Biases, Masks, allows_everything
+from .._masks.lengths import padding_and_bias
+from .._masks.objects import MaskLike
+from .._masks.resolving import Biases, Masks, allows_everything
 from .._support.options import whole_number
 from .._support.torch_internals.tracing import is_eager
 from .._support.values import MaskError, require

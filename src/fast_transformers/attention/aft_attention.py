@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._layers.mask_objects import MaskLike
-from .._layers.masks import allows_everything, is_triangular, resolve_masks
+from .._masks.objects import MaskLike
+from .._masks.resolving import allows_everything, is_triangular, resolve_masks
 from .._support.options import whole_number
 from .._support.values import require
 from ..events import EventDispatcher

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from .._layers.dense import project
-from .._layers.lengths import padding_and_bias
-from .._layers.mask_objects import MaskLike, mask_or_all, mask_or_unspecified
-from .._layers.masks import resolve_masks
 from .._layers.projections import Projections, check_can_be_causal
+from .._masks.lengths import padding_and_bias
+from .._masks.objects import MaskLike, mask_or_all, mask_or_unspecified
+from .._masks.resolving import resolve_masks
 from ..events import QKVEvent
 from ..functional.checks import checked_cu_seqlens, same_batch
 from ..functional.rotary import token_positions

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._layers.dense import dropout_rate
-from .._layers.lengths import with_tame_padding
-from .._layers.mask_objects import MaskLike
-from .._layers.masks import Biases, Masks, resolve_masks
+from .._layers.padding import with_tame_padding
+from .._masks.objects import MaskLike
+from .._masks.resolving import Biases, Masks, resolve_masks
 from .._support.configured import Configured
 from .._support.options import whole_number
 from ..attention_registry import AttentionRegistry

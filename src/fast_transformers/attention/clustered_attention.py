@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._layers.mask_objects import MaskLike
+from .._masks.objects import MaskLike
 from ..functional.clustered import clustered_attention
 from ._approximate import QueryClustering
 

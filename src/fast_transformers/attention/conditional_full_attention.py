@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._layers.mask_objects import MaskLike, is_unspecified, mask_or_all, mask_or_unspecified
-from .._layers.masks import resolve_masks
 from .._layers.projections import gate_inputs
+from .._masks.objects import MaskLike, is_unspecified, mask_or_all, mask_or_unspecified
+from .._masks.resolving import resolve_masks
 from .._support.options import whole_number
 from ..events import EventDispatcher
 from ..masking import LengthMask, TriangularCausalMask

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
-from .._layers.masks import Masks
+from .._masks.resolving import Masks
 from .._support.autocast import without_autocast
 from ..feature_maps.base import FeatureMap, is_plain_elu
 from ..functional.checks import accumulation_dtype, autocast_inputs, fold_scale

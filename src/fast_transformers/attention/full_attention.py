@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._layers.dense import is_plain_dropout
-from .._layers.mask_objects import MaskLike
+from .._masks.objects import MaskLike
 from .._support.options import whole_number
 from ..events import AttentionEvent, EventDispatcher
 from ..functional.checks import accumulation_dtype, fold_scale

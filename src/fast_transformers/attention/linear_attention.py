@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._layers.mask_objects import MaskLike
-from .._layers.masks import Biases, Masks
+from .._masks.objects import MaskLike
+from .._masks.resolving import Biases, Masks
 from .._support.options import whole_number
 from .._support.values import require
 from ..events import EventDispatcher

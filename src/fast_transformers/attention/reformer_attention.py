@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._layers.mask_objects import MaskLike
+from .._masks.objects import MaskLike
 from .._support.options import whole_number
 from ..events import EventDispatcher
 from ..functional.reformer import reformer_attention

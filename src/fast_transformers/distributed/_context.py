@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._layers.masks import Masks
+from .._masks.resolving import Masks
 from ..attention import Context
 from ..feature_maps.base import FeatureMap
 from ..functional.convolution import short_convolution

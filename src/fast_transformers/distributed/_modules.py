@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._layers.lengths import padding_and_bias
-from .._layers.mask_objects import MaskLike
-from .._layers.masks import is_triangular, resolve_masks
+from .._masks.lengths import padding_and_bias
+from .._masks.objects import MaskLike
+from .._masks.resolving import is_triangular, resolve_masks
 from .._support.options import check_is_module
 from .._support.values import MaskError
 from ..attention import AttentionLayer, InnerAttention

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .._layers.dense import project
-from .._layers.lengths import padding_mask
-from .._layers.mask_objects import MaskLike
+from .._masks.lengths import padding_mask
+from .._masks.objects import MaskLike
 from .._support.options import flag, whole_number
 from ..masking import TriangularCausalMask
 from ..transformers import TransformerEncoder

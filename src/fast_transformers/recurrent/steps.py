@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._layers.lengths import padding_mask
-from .._layers.mask_objects import MaskLike, mask_or_all
+from .._masks.lengths import padding_mask
+from .._masks.objects import MaskLike, mask_or_all
 from .._replay.steps import PADDING as PADDING
 from .._support.values import can_read
 from ..masking import _UnspecifiedMask

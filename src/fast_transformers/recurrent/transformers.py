@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from .. import transformers as parallel
 from .._layers.blocks import DecoderBlock, EncoderBlock, Stack
-from .._layers.lengths import with_tame_padding
-from .._layers.mask_objects import MaskLike
+from .._layers.padding import with_tame_padding
+from .._masks.objects import MaskLike
 from .._replay.steps import replayed
 from .._support.torch_internals.tracing import is_eager
 from .steps import PADDING, memory_lengths, prefill, real_tokens, state_or_memory, stepped

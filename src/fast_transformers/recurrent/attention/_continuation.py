@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..._layers.masks import Masks
+from ..._masks.resolving import Masks
 from ..._replay.cache import extend, last
 from ..._support.values import can_read
 from ...attention.context import Context, Rotate

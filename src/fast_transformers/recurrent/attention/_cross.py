@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._layers.lengths import padding_mask
-from ..._layers.mask_objects import MaskLike, is_unspecified
-from ..._layers.masks import Masks
+from ..._masks.lengths import padding_mask
+from ..._masks.objects import MaskLike, is_unspecified
+from ..._masks.resolving import Masks
 from ...attention import Context, FullAttention, InnerAttention, LinearAttention
 from ...feature_maps.base import FeatureMap
 from ...functional import linear_attention

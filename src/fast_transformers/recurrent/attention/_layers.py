@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._layers.dense import project
-from ..._layers.mask_objects import MaskLike
 from ..._layers.projections import Projections
+from ..._masks.objects import MaskLike
 from ...attention import AttentionLayer
 from ...functional.rotary import token_positions
 from ..steps import (

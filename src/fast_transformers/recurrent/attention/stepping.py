@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._layers.mask_objects import MaskLike
+from ..._masks.objects import MaskLike
 from ...attention import InnerAttention
 from ...attention.context import Rotate
 from ...attention_registry import AttentionRegistry, RecurrentAttentionRegistry

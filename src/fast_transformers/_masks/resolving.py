@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._masks.reading import Reading
 from .._support.devices import sent
 from .._support.values import MaskError, can_read, require
 from ..masking import BaseMask
 from .lengths import padding_and_bias, pads_nothing
-from .mask_objects import MaskLike, is_unspecified, read, without_bias
+from .objects import MaskLike, is_unspecified, read, without_bias
+from .reading import Reading
 
 #: The biases that a type can add to its scores: any, one per key from key_lengths, or none.
 Biases: TypeAlias = Literal["any", "key", "none"]

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._masks.reading import FLOAT_MATRICES, MatrixError, Reading, as_bias
 from .._support.values import MaskError, require
 from ..masking import BaseMask, FullMask, LengthMask, _BiasMask, _UnspecifiedMask
+from .reading import FLOAT_MATRICES, MatrixError, Reading, as_bias
 
 MaskLike: TypeAlias = BaseMask | Tensor | None
 

@@ -6,9 +6,8 @@ from torch import Tensor
 from .._support.devices import sent
 from .._support.torch_internals.tensors import ordinary
 from .._support.values import MaskError
-from ..functional.padding import is_tame, tamed
 from ..masking import LengthMask
-from .mask_objects import MaskLike, read, without_bias
+from .objects import MaskLike, read, without_bias
 
 
 def padding_mask(lengths: MaskLike, sequence: Tensor, name: str) -> Tensor | None:
@@ -58,17 +57,3 @@ def pads_nothing(lengths: MaskLike, sequence: Tensor) -> bool:
     if found.lengths is None or not ordinary(found.lengths) or found.shape != sequence.shape[:2]:
         return False
     return bool(min(found.lengths.tolist(), default=0) >= sequence.shape[1])
-
-
-def with_tame_padding(sequence: Tensor, lengths: MaskLike) -> Tensor:
-    """An (N, L, ...) sequence whose padded rows can be computed on without harm to gradients.
-
-    A row of NaN gives NaN gradients to all that it reads, even if no loss depends on it.
-    """
-    if not torch.is_grad_enabled() or pads_nothing(lengths, sequence):
-        return sequence
-    try:
-        real = padding_and_bias(lengths, sequence, "query_lengths")[0]
-    except MaskError:  # It is for those who need the mask to complain.
-        return sequence
-    return sequence if real is None or is_tame(sequence) else tamed(sequence, real)
