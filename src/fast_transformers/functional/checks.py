@@ -163,6 +163,16 @@ def checked_alibi(alibi: Tensor | None, q: Tensor) -> Tensor | None:
     return alibi
 
 
+def checked_distance_bias(table: Tensor, q: Tensor) -> Tensor:
+    """(H,2R+1), in the dtype of sums."""
+    check_tensor("distance_bias", table, FLOATS, q)
+    if table.dim() != 2 or table.shape[0] != q.shape[2] or table.shape[1] % 2 == 0:
+        raise ValueError(
+            f"distance_bias is {tuple(table.shape)}, but must be (H, 2R + 1) with H = {q.shape[2]}."
+        )
+    return table.to(accumulation_dtype(q.dtype))
+
+
 def checked_softcap(softcap: float | None) -> float | None:
     if softcap is None:
         return None

@@ -96,6 +96,17 @@ def _call(
     )
 
 
+def _with_distance_bias(call: calls.Softmax, table: Tensor, offset: int) -> calls.Softmax:
+    table = checks.checked_distance_bias(table, call.q)
+    radius, device = table.shape[1] // 2, table.device
+    queries = torch.arange(call.q.shape[1], device=device) + _near(offset)
+    distances = torch.arange(call.k.shape[1], device=device) - queries[:, None]
+    bias, mask = table[None, :, distances.clamp(-radius, radius) + radius], call.mask
+    if mask is not None:
+        bias = bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+    return call._replace(mask=bias)
+
+
 def _in_range(call: calls.Softmax) -> calls.Softmax:
     """The call, in float64 if its scale would overflow the scores."""
     if abs(call.scale) <= _LARGEST_FLOAT32_SCALE:
@@ -156,6 +167,7 @@ def softmax_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi: Tensor | None = None,
+    distance_bias: Tensor | None = None,
     blocks: tuple[int, int] | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -185,6 +197,7 @@ def softmax_attention(
         sinks: (H,), differentiable. One more score per head, which joins the denominator and has
             no value.
         alibi: Slopes (H,). Adds −slope · |p − j| to the scores.
+        distance_bias: (H,2R+1), differentiable. Adds [h, R + clamp(j − p, −R, R)] to the scores.
         blocks: (block_size, n_blocks). Allow only the keys that BlockSparseAttention would.
         return_lse: Also return the logarithm of the denominator, which is differentiable. It is
             −∞ for a query with no key and no sink.
@@ -194,13 +207,14 @@ def softmax_attention(
     """
     reach, rounded = _reach(causal, window, offset), None
     if int8.is_cache(k) and int8.is_cache(v):
-        k, v, rounded = int8.readable(q, k, v, mask, sinks, scale=scale)
+        k, v, rounded = int8.readable(q, k, v, mask, sinks, distance_bias, scale=scale)
     call = _call(
         q, k, v, reach, key_mask, mask, scale, dropout, cu_seqlens,
         offset=offset, softcap=softcap, sinks=sinks, alibi=alibi, return_lse=return_lse,
     )  # fmt: skip
     call = call if rounded is None else call._replace(k=rounded[0], v=rounded[1])
     call = call if blocks is None else with_blocks(call, blocks, offset)
+    call = call if distance_bias is None else _with_distance_bias(call, distance_bias, offset)
     if call.groups is None and _suits_sdpa(call):
         return fused.attend(call)
     output, lse = _attend(call)
