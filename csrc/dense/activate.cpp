@@ -1,4 +1,5 @@
-// y = residual + dropout(activation(x)) in one pass over memory, and its gradient in another.
+// y = residual + dropout(activation(x) * value) in one pass over memory, and its gradient in
+// another.
 #include "dense/activation.h"
 #include "dense/rowwise.h"
 
@@ -48,14 +49,14 @@ class RowDropout {
 struct ActivateCall : DropoutCall {
   FT_MORE_FIELDS(DropoutCall,
   Tensor x;  // (rows, width), or twice as wide for swiglu.
-  Tensor residual, y;  // (rows, width). The first may be absent.
+  Tensor value, residual, y;  // (rows, width). The first two may be absent.
   Activation activation;
   )
 };
 
 struct ActivateBackwardCall : DropoutCall {
   FT_MORE_FIELDS(DropoutCall,
-  Tensor x, y_gradient, x_gradient;
+  Tensor x, value, y_gradient, x_gradient, value_gradient;
   Activation activation;
   )
 };
@@ -63,6 +64,11 @@ struct ActivateBackwardCall : DropoutCall {
 // The first or second half of the columns for swiglu; else all, as part 0.
 Rows part_of(const Tensor& table, Index part, Index width) {
   return Rows::of_table(table).columns(part * width, width);
+}
+
+// What multiplies the activation: a tensor of its own, or for swiglu the second half of the other.
+Rows second_factor(const Tensor& own, const Tensor& joined, Index width) {
+  return own ? Rows::of_table(own) : part_of(joined, 1, width);
 }
 
 class Activate {
@@ -77,10 +83,11 @@ class Activate {
 
   void operator()(Index i) {
     const Activation activation = call_.activation;
-    const bool gated = activation == Activation::kSwiglu;
+    const bool gated = call_.value || activation == Activation::kSwiglu;
     float* y = spare_[0];
     const float* x = row_of(part_of(call_.x, 0, width_), i, y);
-    const float* value = gated ? row_of(part_of(call_.x, 1, width_), i, spare_[1]) : nullptr;
+    const float* value =
+        gated ? row_of(second_factor(call_.value, call_.x, width_), i, spare_[1]) : nullptr;
     for (Index j = 0, end = width_; j < end; j += kLanes) {
       const Vec result = activated(activation, load(x + j));
       store(y + j, gated ? result * load(value + j) : result);
@@ -106,16 +113,16 @@ class ActivateBackward {
     float *gradient = spare_[0], *value_gradient = spare_[1];
     Rows::of_table(call_.y_gradient).read(i, gradient);
     dropout_.apply(i, gradient);
-    const bool reads_x = activation != Activation::kNone;
+    const bool reads_x = call_.value || activation != Activation::kNone;
     const float* x = reads_x ? row_of(part_of(call_.x, 0, width_), i, spare_[2]) : gradient;
-    if (activation == Activation::kSwiglu) {
-      const float* value = row_of(part_of(call_.x, 1, width_), i, value_gradient);
+    if (call_.value || activation == Activation::kSwiglu) {
+      const float* value = row_of(second_factor(call_.value, call_.x, width_), i, value_gradient);
       for (Index j = 0, end = width_; j < end; j += kLanes) {
         const Vec gate = load(x + j), outer = load(gradient + j), inner = outer * load(value + j);
-        store(value_gradient + j, outer * activated(Activation::kSilu, gate));
-        store(gradient + j, pulled_back(Activation::kSilu, gate, inner));
+        store(value_gradient + j, outer * activated(activation, gate));
+        store(gradient + j, pulled_back(activation, gate, inner));
       }
-      part_of(call_.x_gradient, 1, width_).write(i, value_gradient);
+      second_factor(call_.value_gradient, call_.x_gradient, width_).write(i, value_gradient);
     } else {
       for (Index j = 0, end = width_; j < end; j += kLanes) {
         store(gradient + j, pulled_back(activation, load(x + j), load(gradient + j)));
@@ -131,7 +138,7 @@ void activate(const ActivateCall& call) {
 }
 
 void activate_backward(const ActivateBackwardCall& call) {
-  prepare_table(call.x_gradient);
+  prepare_table(call.x_gradient), prepare_table(call.value_gradient);
   each_row<ActivateBackward>(call, call.x_gradient);
 }
 

@@ -1,6 +1,6 @@
 #include "dense/linear.h"
 
-#include "dense/scratch.h"
+#include "dense/rowwise.h"
 
 void finish(const LinearCall& call, const Matrix* sums, Area area) {
   const Activation activation = call.activation;
@@ -20,6 +20,11 @@ void finish(const LinearCall& call, const Matrix* sums, Area area) {
     for (Index j = 0; j < area.columns; j += kLanes) {
       const Vec result = activated(activation, load(row + j) + load(bias[0] + j));
       store(row + j, gated ? result * (load(sums[1][i] + j) + load(bias[1] + j)) : result);
+    }
+    if (call.addend) {
+      float spare[kWidestFinish];
+      const Rows addend = Rows::of_table(call.addend).columns(area.column, area.columns);
+      add_row(row, row_of(addend, area.row + i, spare), area.columns);
     }
     y.write(area.row + i, row);
   }

@@ -1,4 +1,4 @@
-// y = activation(x W^T + bias), summed in floats and rounded once.
+// y = activation(x W^T + bias) + addend, summed in floats and rounded once.
 #pragma once
 
 #include "core/tensor.h"
@@ -9,7 +9,7 @@ struct LinearCall {
   FT_FIELDS(
   Tensor x;  // (rows, depth)
   Tensor weight, bias;  // (parts * outputs, depth), and (parts * outputs) or absent.
-  Tensor y;  // (rows, outputs), contiguous.
+  Tensor addend, y;  // (rows, outputs). The first may be absent, and the second is contiguous.
   Activation activation;
   Index threads;
   )

@@ -200,6 +200,7 @@ class Panels {
         } else if (more_slices) {
           left.part({0, kBlock, k + slice, slice}).announce(upcoming);
         }
+        if (last && call_.addend) Factor::of(call_.addend).part(in_y(done)).announce(upcoming);
         if (last) Factor::of(call_.y).part(in_y(done)).announce(upcoming);
         multiply(sums_[part].from(i, 0), k > 0, block, area.columns, upcoming);
         if (last) deliver(i, done);

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "core/runtime.h"
-#include "dense/scratch.h"
+#include "dense/rowwise.h"
 #include "int8/products.h"
 
 namespace {
@@ -41,38 +41,39 @@ class Worker {
   const Index depth_ = weight_.depth();
   Scratch scratch_;
   float* const row_ = scratch_.take(depth_);
-  Rounded rounded_[kTaskRows];
-  const Factors x_{scratch_.take(plan_.task_rows + kSquare, Factors::room_for(depth_, call_.dots)),
-                   rounded_};
-  const Matrix sums_[2] = {scratch_.take(plan_.task_rows, kPanel),
-                           scratch_.take(plan_.task_rows, kPanel)};
-  float along_centre_[kTaskRows];
+  Factors x_{scratch_, plan_.task_rows, depth_, call_.dots, weight_.fewest_steps()};
+  const Matrix sums_[2] = {scratch_.take(2 * plan_.task_rows, kPanel),
+                           scratch_.take(2 * plan_.task_rows, kPanel)};
+  float along_centre_[2 * kTaskRows];
   Index first_rounded_ = -1;
   std::optional<MatrixUnit> unit_;
 
   void round_rows(Index first, Index count) {
     const Rows x = Rows::of_table(call_.x);
+    x_.count = count;
     for (Index i = 0; i < count; ++i) {
       const float* source = padded_row(x, first + i, depth_, row_);
       along_centre_[i] = ordered_dot(source, weight_.centre(), depth_);
       spread(row_, depth_, [source, factors = weight_.factors()](Index e) FT_INLINE_LAMBDA {
         return unfused(load(source + e) * load(factors + 4 * e));
       });
-      x_.set(i, row_, depth_, call_.dots);
+      x_.round(i, row_, depth_);
     }
+    std::fill(along_centre_ + count, along_centre_ + x_.count, 0.f);
   }
 
   void multiply(Matrix sums, Index rows, Index output, Index columns) const {
     const Index block = weight_.block_bytes();
     const Panel panel{weight_.line(output, 0), block, depth_ / 4, columns,
                       uintptr_t(kPanel / kBlockOutputs * block)};
-    multiply_bytes(call_.dots, x_, rows, panel,
+    multiply_bytes(call_.dots, x_, panel,
                    [sums, panel, along = along_centre_](Index i, Index j, Vec products)
                        FT_INLINE_LAMBDA {
                          const char* scales = panel.column(j) + panel.lines * kBlockLine;
                          store(sums[i] + j, unfused(products * load(scales)) +
                                                 unfused(along[i] * load(scales + kBlockLine)));
                        });
+    for (Index i = rows; i < x_.count; ++i) add_row(sums[x_.owners[i]], sums[i], columns);
   }
 
  public:

@@ -14,7 +14,7 @@ struct Arguments {
   Tensor weight;  // Packed.
   Tensor x_gradient;  // (rows, inputs), contiguous.
   Dots dots;
-  Index threads;
+  Index fewest_steps, threads;
   )
 };
 
@@ -39,9 +39,7 @@ class Worker {
   const Packed weight_{call_.weight};
   const Index depth_ = weight_.depth();
   Scratch scratch_;
-  Rounded rounded_[kTaskRows];
-  const Factors gradient_{
-      scratch_.take(task_rows_ + kSquare, Factors::room_for(kGroup, call_.dots)), rounded_};
+  Factors gradient_{scratch_, task_rows_, kGroup, call_.dots, call_.fewest_steps};
   char* const turned_ = reinterpret_cast<char*>(scratch_.take(kPanel * kGroup / 4));
   float* const row_ = scratch_.take(std::max(depth_, kGroup));
   // For each panel, task_rows_ rows of sums: a tile then adds to memory that lies together.
@@ -58,13 +56,14 @@ class Worker {
       std::memcpy(shares + o, weight_.shares(first + o), kBlockLine);
     }
     const Rows source = Rows::of_table(call_.y_gradient).columns(first, outputs);
+    gradient_.count = rows;
     for (Index i = 0; i < rows; ++i) {
       const float* given = padded_row(source, row + i, padded, row_);
       along_centre_[i] += ordered_dot(given, shares, padded);
       for (Index o = 0; o < padded; o += kLanes) {
         store(scaled + o, load(given + o) * load(scales + o));
       }
-      gradient_.set(i, scaled, padded, call_.dots);
+      gradient_.round(i, scaled, padded);
     }
     return padded;
   }
@@ -105,9 +104,11 @@ class Worker {
                         0};
       for (Index input = 0; input < depth_; input += kPanel) {
         turn(first, outputs, input);
-        multiply_bytes(call_.dots, gradient_, rows, panel,
-                       [sums = sums_ + input * task_rows_](Index i, Index j, Vec products)
-                           FT_INLINE_LAMBDA { add_to(sums + i * kPanel + j, unfused(products)); });
+        multiply_bytes(call_.dots, gradient_, panel,
+                       [sums = sums_ + input * task_rows_, owners = gradient_.owners](
+                           Index i, Index j, Vec products) FT_INLINE_LAMBDA {
+                         add_to(sums + owners[i] * kPanel + j, unfused(products));
+                       });
       }
     }
     for (Index i = 0; i < rows; ++i) write_row(i, row + i);

@@ -4,6 +4,7 @@
 
 #include "core/byte_dots.h"
 #include "core/matrix_unit.h"
+#include "dense/scratch.h"
 #include "int8/rows.h"
 
 enum class Dots : uint64_t { kPlain = word("plain"), kFused = word("fused"), kUnit = word("unit") };
@@ -12,18 +13,39 @@ constexpr Index kTaskRows = 192, kSquare = 32;  // The first is whole tiles of a
 constexpr Index kPanel = 64;
 constexpr int kWidest = kRegisters / 8;  // Vectors in a tile of several rows.
 
-// Rows that are rounded for a product. There must be room for kSquare more.
-struct Factors {
-  Matrix bytes;
-  Rounded* rounded;
+// Rows that are rounded for a product, as by `split_rows` in backends/int8.py. After them come the
+// remainders of those that were rounded too coarsely.
+class Factors {
+  const Dots dots_;
+  const Index fewest_steps_;
 
-  // In floats.
-  static Index room_for(Index depth, Dots dots) { return depth / (dots == Dots::kPlain ? 2 : 4); }
+  void set(Index row, Index owner, const float* source, Index depth) {
+    rounded[row] = round_row<true>(source, depth, (*this)[row]), owners[row] = owner;
+    if (dots_ == Dots::kPlain) PlainDots::append_excess((*this)[row], depth);
+  }
+
+ public:
+  const Matrix bytes;
+  Index count = 0;  // Set it to the number of rows before the first `round`.
+  Rounded rounded[2 * kTaskRows];
+  int32_t owners[2 * kTaskRows];  // The row that each is a part of.
+
+  Factors(Scratch& scratch, Index rows, Index depth, Dots dots, Index fewest_steps)
+      : dots_(dots),
+        fewest_steps_(fewest_steps),
+        bytes(scratch.take(2 * rows + kSquare, depth / (dots == Dots::kPlain ? 2 : 4))) {}
+
   int8_t* operator[](Index row) const { return reinterpret_cast<int8_t*>(bytes[row]); }
 
-  void set(Index row, const float* source, Index depth, Dots dots) const {
-    rounded[row] = round_row<true>(source, depth, (*this)[row]);
-    if (dots == Dots::kPlain) PlainDots::append_excess((*this)[row], depth);
+  // It may overwrite the source.
+  void round(Index row, float* source, Index depth) {
+    set(row, row, source, depth);
+    if (!rounded[row].size || rounded[row].size >= fewest_steps_ * depth) return;
+    for (Index e = 0; e < depth; e += kLanes) {
+      const Vec kept = from_int8(load<Bytes>((*this)[row] + e)) * rounded[row].scale;
+      store(source + e, load(source + e) - unfused(kept));
+    }
+    set(count++, row, source, depth);
   }
 };
 
@@ -44,10 +66,12 @@ __attribute__((noinline)) void tile(const Factors& x, const Panel& weight, Index
   const char* columns[Wide];
   FT_UNROLL for (int v = 0; v < Wide; ++v) columns[v] = weight.column(column + v * kLanes);
   const Index lines = weight.lines;
-  const Factors rows{x.bytes.from(row, 0), x.rounded + row};
+  const int8_t* const first = x[row];
+  const Index stride = 4 * x.bytes.stride;
+  const Rounded* const rounded = x.rounded + row;
   Bits sums[Tall][Wide];
   FT_UNROLL for (int r = 0; r < Tall; ++r) {
-    const uint32_t excess = Way::kKeepsOffset ? uint32_t(rows.rounded[r].sum) * kWeightOffset : 0;
+    const uint32_t excess = Way::kKeepsOffset ? uint32_t(rounded[r].sum) * kWeightOffset : 0;
     FT_UNROLL for (int v = 0; v < Wide; ++v) sums[r][v] = Bits{} - excess;
   }
   for (Index line = 0; line < lines; line += Way::kLines) {
@@ -61,13 +85,13 @@ __attribute__((noinline)) void tile(const Factors& x, const Panel& weight, Index
     }
     FT_UNROLL for (int r = 0; r < Tall; ++r) {
       FT_UNROLL for (int v = 0; v < Wide; ++v) {
-        sums[r][v] = Way::add(sums[r][v], stored[v], rows[r] + 4 * line, 4 * lines);
+        sums[r][v] = Way::add(sums[r][v], stored[v], first + r * stride + 4 * line, 4 * lines);
       }
     }
   }
   const Land own = land;  // No store can change a copy, so it stays in registers.
   FT_UNROLL for (int r = 0; r < Tall; ++r) {
-    const float scale = rows.rounded[r].scale;
+    const float scale = rounded[r].scale;
     FT_UNROLL for (int v = 0; v < Wide; ++v) {
       own(row + r, column + v * kLanes, __builtin_convertvector((Ints)sums[r][v], Vec) * scale);
     }
@@ -111,7 +135,8 @@ void cover_on_unit(const Factors& x, Index rows, const Panel& weight, const Land
 
 // With kUnit, a MatrixUnit must be alive.
 template <class Land>
-void multiply_bytes(Dots dots, const Factors& x, Index rows, const Panel& weight, Land land) {
+void multiply_bytes(Dots dots, const Factors& x, const Panel& weight, Land land) {
+  const Index rows = x.count;
   dots == Dots::kUnit    ? cover_on_unit(x, rows, weight, land)
   : dots == Dots::kFused ? cover<FusedDots>(x, rows, weight, land)
                          : cover<PlainDots>(x, rows, weight, land);

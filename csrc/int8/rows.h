@@ -23,6 +23,7 @@ struct Packed {
   const char* shares(Index output) const { return scales(output) + kBlockLine; }
   const char* factors() const { return tensor.address(tensor.size[0] - 1); }
   const char* centre() const { return factors() + 4 * depth(); }
+  Index fewest_steps() const { return uint8_t(centre()[4 * depth()]); }
 
   // What remains of `unmixed` in backends/int8.py, once the row is spread.
   void unmix(float* row, float scale, float share) const {
@@ -122,8 +123,8 @@ FT_INLINE void spread(float* target, Index depth, Entry entry) {
 }
 
 struct Rounded {
-  float scale;  // NaN for a row that is not finite.
-  int32_t sum;
+  float scale;        // NaN for a row that is not finite.
+  int32_t sum, size;  // Of the entries, and of their absolute values.
 };
 
 // Both rows have room for whole vectors, and the floats are padded with zeros. `InPairs` bounds the
@@ -138,20 +139,20 @@ Rounded round_row(const float* row, Index width, Whole* target) {
   }
   if (lanes_not_at_most((Vec)peaks, splat(0x1.fffffep127f))) {
     std::fill_n(target, width, 0);
-    return {kNan, 0};
+    return {kNan, 0, 0};
   }
   const float scale = std::max(largest((Vec)peaks), 1e-30f) /
                       (InPairs ? 126.875f : std::numeric_limits<Whole>::max()),
               inverse = 1 / scale;
-  Bits sums{};
+  Bits sums{}, sizes{};
   for (Index i = 0; i < width; i += kLanes) {
     const Ints whole = nearest_integers(load(row + i) * inverse);
-    sums += (Bits)whole;
+    sums += (Bits)whole, sizes += (Bits)(whole < 0 ? -whole : whole);
     if constexpr (sizeof(Whole) == 1) {
       store(target + i, low_bytes(whole));
     } else {
       store(target + i, __builtin_convertvector(whole, Halves));
     }
   }
-  return {scale, int32_t(folded(sums))};
+  return {scale, int32_t(folded(sums)), int32_t(folded(sizes))};
 }

@@ -66,6 +66,7 @@ def uses():
     yield short_convolution(x, taps, learnt(5), key_mask=real, state=x[:, :3], return_state=True)
     wide = learnt(2, 64, 512)
     yield dense.linear(wide, learnt(256, 512), learnt(256))
+    yield dense.linear(wide, learnt(512, 512), addend=wide), dense.gated(wide, 2 * wide, "silu")
     yield dense.layer_norm(wide, [512], learnt(512), learnt(512))
     yield dense.activate(wide, "gelu"), dense.activate(wide, "none", 0.5, wide)
     yield selective_scan(*learnt(2, 1, 5, 3), -learnt(3, 2), *learnt(2, 1, 5, 2), learnt(1, 3, 2))

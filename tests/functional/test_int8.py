@@ -53,22 +53,34 @@ def multiply_back(only):
     return run
 
 
+def in_integers(x, weight, fewest_steps):
+    """x @ weight, as the product of the rounded rows and that of their remainders."""
+    whole, scales = formats.rounded(x, in_pairs=True)
+    is_coarse = whole.abs().mean(1, keepdim=True) < fewest_steps
+    rests = formats.rounded((x - whole * scales) * is_coarse, in_pairs=True)
+    return [
+        (a[:, : len(weight)].long() @ weight.long()).float() * b
+        for a, b in ((whole, scales), rests)
+    ]
+
+
 def exactly(x, packed, outputs):
     mixed, along_centre = formats.mixed(x, packed)
-    whole, x_scales = formats.rounded(mixed, in_pairs=True)
     weight, scales, shares = formats.integers(packed, torch.arange(outputs))
-    sums = whole.long() @ weight.long().t()
-    return sums.float() * x_scales * scales.t() + along_centre * shares.t()
+    first, second = in_integers(mixed, weight.t(), formats.fewest_steps(packed))
+    return first * scales.t() + along_centre * shares.t() + second * scales.t()
 
 
 def exactly_back(gradient, packed, inputs):
     weight, scales, shares = formats.integers(packed, torch.arange(gradient.shape[1]))
     sums = along_centre = 0
-    for first in range(0, len(weight), formats.GRADIENT_GROUP):
-        group = slice(first, first + formats.GRADIENT_GROUP)
-        part, share = (formats.padded(x[:, group]) for x in (gradient, shares.t()))
-        whole, scale = formats.rounded(part * formats.padded(scales.t()[:, group]), in_pairs=True)
-        sums += (whole[:, : len(weight[group])].long() @ weight[group].long()).float() * scale
+    for start in range(0, len(weight), formats.GRADIENT_GROUP):
+        group = slice(start, start + formats.GRADIENT_GROUP)
+        part, scale, share = (
+            formats.padded(x[:, group]) for x in (gradient, scales.t(), shares.t())
+        )
+        first, second = in_integers(part * scale, weight[group], formats.GRADIENT_STEPS)
+        sums = sums + first + second
         along_centre += formats.ordered_dot(part, share)
     return formats.unmixed(sums, 1.0, along_centre, packed)[:, :inputs]
 
@@ -114,6 +126,18 @@ def test_the_gradients_sums_are_exact(multiply_back, shape, dtype):
     packed = formats.pack(torch.randn(outputs, inputs) + 1)
     expected = exactly_back(gradient, packed, inputs).to(dtype)
     assert torch.equal(multiply_back(gradient, packed, inputs), expected)
+
+
+@pytest.mark.parametrize("rows", [slice(5, 6), slice(None, None, 3), slice(None)], ids=str)
+def test_a_row_with_a_spike_is_rounded_twice(multiply, multiply_back, rows):
+    x, packed = torch.randn(570, 320), formats.pack(torch.randn(320, 320))
+    x[rows, 7] = 3000
+    weight = formats.unpack(packed, torch.arange(320), 320)
+    y, gradient = multiply(x, packed, None, (320, 320)), multiply_back(x, packed, 320)
+    assert torch.equal(y, exactly(x, packed, 320))
+    assert torch.equal(gradient, exactly_back(x, packed, 320))
+    # Of what the other channels add, which is about 18.
+    assert max((y - x @ weight.t()).std(), (gradient - x @ weight).std()) < 0.3
 
 
 @pytest.mark.parametrize("pair", [(1, 0), (1, 1), (1, -1), (63.5, 63.375), (100.51, 26.365)])

@@ -93,11 +93,12 @@ def first_version(weight):
 
 
 def test_version_1_gives_the_results_that_it_gave(kernels):
-    (old, multiply), x = first_version(torch.randn(32, 150)), torch.randn(9, 150)
-    new = formats.upgraded(old, (32, 150))
-    assert torch.equal(int8.linear(x, new, None, (32, 150)), multiply(x))
-    assert formats.upgraded(new, (32, 150)) is new
-    assert formats.upgraded(old.to("meta"), (32, 150)).shape == new.shape
+    (old, multiply), x = first_version(torch.randn(32, 570)), torch.randn(9, 570)
+    x[0, 0] = 1000  # Version 2 would round this row twice.
+    new = formats.upgraded(old, (32, 570))
+    assert torch.equal(int8.linear(x, new, None, (32, 570)), multiply(x))
+    assert formats.upgraded(new, (32, 570)) is new
+    assert formats.upgraded(old.to("meta"), (32, 570)).shape == new.shape
 
 
 def test_other_bytes_are_refused():

@@ -5,19 +5,20 @@ from itertools import product
 
 import pytest
 import torch
+from backends.native.harness import guarded
 from model_helpers import WIDTH, encoder
 from torch import nn
 from torch.nn import functional
 from torch.nn.functional import gelu, relu, silu
 from torch.nn.utils import parametrizations, prune
 
-from fast_transformers import use_backend
+from fast_transformers import _operators, use_backend
 from fast_transformers._layers.blocks import swiglu
 from fast_transformers._layers.dense import normalize, project
 from fast_transformers.backends import native
 from fast_transformers.backends.calls import Linear
 from fast_transformers.backends.native import _dense, _library
-from fast_transformers.functional.dense import linear
+from fast_transformers.functional.dense import gated, linear
 
 each_build = pytest.mark.parametrize("kernels", _library.supported_builds(), indirect=True)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -59,7 +60,7 @@ def assert_close(got, expected):
 
 
 def multiplied(x, weight, bias=None, activation="none"):
-    return native.linear(Linear(x, weight, bias, activation))[0]
+    return native.linear(Linear(x, weight, bias, None, activation))[0]
 
 
 def exactly(module, x):
@@ -296,3 +297,29 @@ def test_wrong_input_gets_torch_s_error():
         project(nn.Linear(8, 8), torch.randn(2, 9))
     with pytest.raises(RuntimeError, match="dtype"):
         project(nn.Linear(8, 8), torch.randn(2, 8).double())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(3, 70, 5), (130, 16, 333), (70, 300, 16)], ids=str)
+def test_a_product_adds_its_addend(kernels, shape, dtype):
+    rows, width, outputs = shape
+    x, weight = torch.randn(rows, width).to(dtype), (torch.randn(outputs, width) / 8).to(dtype)
+    addend = torch.randn(outputs, rows).to(dtype).t()
+    with guarded():
+        (y,) = _operators.linear(Linear(x, weight, None, addend))
+    expected = x.double() @ weight.double().t() + addend
+    assert (y - expected).abs().max() < 8 * max(torch.finfo(dtype).eps, 1e-6)
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "silu"])
+@torch.enable_grad()
+def test_a_gate_and_its_gradients(kernels, activation):
+    inputs = [torch.randn(333, 100).t().requires_grad_() for _ in range(2)]
+    gradient = torch.randn(100, 333)
+    with guarded() as ran:
+        y = gated(*inputs, activation)
+        found = torch.autograd.grad(y, inputs, gradient)
+    assert ran == ([] if kernels == "portable" else ["activate", "activate_backward"])
+    expected = getattr(torch.nn.functional, activation)(inputs[0]) * inputs[1]
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(found, torch.autograd.grad(expected, inputs, gradient))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .._layers.quantized import Quantized, QuantizedEmbedding
+from .._routes.adapters import Lora, is_lora
 from .._routes.int8_encoder import Int8Encoder
 from .._routes.padding import SkipPadding, mask_argument
 from .._routes.route import Route, is_patched
@@ -60,7 +61,8 @@ def route_model(model: nn.Module, handle: Acceleration, skip_padding: bool) -> N
             kind = Unwatched
         add(kind, module)
         if adapter := _adapter(module):
-            add(adapter.assistant_for(module), module)
+            for assistant in adapter.assistants_for(module):
+                add(assistant, module)
         if skips and module is not model and _may_get_padding(module):
             handle.add(SkipPadding, module)
         for child in module.children():
@@ -68,7 +70,7 @@ def route_model(model: nn.Module, handle: Acceleration, skip_padding: bool) -> N
             if not (
                 kind in _LAYERS.values() and isinstance(child, (nn.Linear, nn.LayerNorm, Quantized))
             ):
-                visit(child, watched if kind is None else kind is Watched)
+                visit(child, watched if kind is None else issubclass(kind, Watched))
 
     # Compiled code cannot be given a lazy tensor, and our own stacks have an option for this.
     unfit = [x for x in model.modules() if _reason_to_leave(x)] if skip_padding else []
@@ -107,6 +109,8 @@ def _route_for(module: nn.Module) -> type[Route] | None:
         return Unwatched if kind is QuantizedEmbedding else Int8Dense
     if kind.forward is nn.TransformerEncoder.forward and _holds_int8(module):
         return Int8Encoder
+    if is_lora(module):
+        return Lora
     if kind is nn.LayerNorm:
         return Norm
     if kind in _LAYERS:

@@ -139,7 +139,7 @@ class Routes(ExitStack):
         else:
             route = own["forward"] = kind(module, own.get("forward"), when)
             route.first_pass.start(before=False)
-            own[REPLICATE] = copier = _Replicator(module)
+            own[REPLICATE] = copier = _Replicator(module, route)
             own["__reduce_ex__"] = copier.reduce
         route.active = True
         route.holders += 1
@@ -165,6 +165,13 @@ def is_patched(module: nn.Module) -> bool:
     return forward is not None
 
 
+def put_back(module: nn.Module) -> None:
+    """Gives a module its route again, if somebody has deleted its own `forward`."""
+    route = getattr(vars(module).get(REPLICATE), "route", None)
+    if route is not None and route.active and route.previous is None:
+        vars(module).setdefault("forward", route)
+
+
 def _release(route: Route) -> None:
     route.holders -= 1
     route.active = route.holders > 0
@@ -187,8 +194,10 @@ def _tidy(module: nn.Module) -> None:
 class _Replicator:
     """Keeps routes out of shallow copies, where they would run the original."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    route: Route | None = None  # The latest. Old pickles lack it.
+
+    def __init__(self, module: nn.Module, route: Route) -> None:
+        self.module, self.route = module, route
 
     def __call__(self) -> nn.Module:
         replica: nn.Module = getattr(type(self.module), REPLICATE)(self.module)

@@ -339,15 +339,16 @@ def _empty_activated(x: Tensor, width: int, activation: str) -> tuple[Tensor, ..
 
 
 class Linear(NamedTuple):
-    """Result: activation(x Wᵀ + bias). All three tensors have one dtype."""
+    """Result: activation(x Wᵀ + bias) + addend. All the tensors have one dtype."""
 
     x: Tensor  # (..., width)
     weight: Tensor  # (outputs, width)
     bias: Tensor | None  # (outputs,)
+    addend: Tensor | None = None  # Like the result, whose gradient is also its own.
     activation: str = "none"  # As in Activate; any other than "none" is for inference.
 
     def unread(self, needed: Sequence[bool]) -> tuple[bool, ...]:
-        return not needed[1], not needed[0], True
+        return not needed[1], not needed[0], True, True
 
     def gradients(
         self, linear: Callable[..., Any], given: Sequence[Tensor], needed: Sequence[bool]
@@ -408,6 +409,20 @@ class Activate(NamedTuple):
 
     def empty_results(self) -> tuple[Tensor, ...]:
         return _empty_activated(self.x, self.x.shape[-1], self.activation)
+
+
+class Gate(NamedTuple):
+    """Result: activation(x) · value. Only those two are kept for the backward pass."""
+
+    x: Tensor  # (..., width)
+    value: Tensor  # like x
+    activation: str  # As in Activate, but not "swiglu".
+
+    def unread(self, needed: Sequence[bool]) -> tuple[bool, ...]:
+        return False, False
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        return (memory.empty(self.x, self.x.shape),)
 
 
 class Norm(NamedTuple):

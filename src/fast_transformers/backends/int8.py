@@ -10,8 +10,9 @@ multiple of 16 and the depth to one of 64. Four axes fit no float layer. Floats 
     [b, i, o, j]    128 + the rounded weight of output 16b + o and mixed input 4i + j
     [b, -2, o]      that output's scale
     [b, -1, o]      its share
-    [-1]            `depth` factors, which are sign · spread / `mixed_together`; the centre; zeros;
-                    and as the last eight bytes of any version from 2 on, "ft-int8" and the version
+    [-1]            `depth` factors, which are sign · spread / `mixed_together`; the centre; a byte
+                    for `fewest_steps`; zeros; and last, in any version from 2 on, "ft-int8" and a
+                    byte for the version
 
 Version 1 has neither shares nor that last block.
 
@@ -24,6 +25,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._support.values import can_read
 from .int8_columns import balance
 
 VERSION = 2
@@ -31,6 +33,8 @@ VERSION = 2
 DEEPEST = 1 << 17
 #: So many outputs share a scale in a row of their gradient.
 GRADIENT_GROUP = 256
+#: The `fewest_steps` of an input, and of a gradient. An ordinary input has about 20.
+INPUT_STEPS, GRADIENT_STEPS = 14, 2
 #: For each dtype of a cache, the entries of a row that hold its scale.
 SCALE_ENTRIES = {torch.int8: 4, torch.int16: 2}
 _MARK = b"ft-int8"
@@ -49,7 +53,7 @@ def upgraded(packed: Tensor, shape: tuple[int, int]) -> Tensor:
     if is_bytes and packed.shape == (blocks - 1, lines - 1, *line):
         new = pad(packed, (0, 0, 0, 0, 0, 1, 0, 1)).contiguous()
         ones = torch.ones(shape[1], dtype=torch.float32, device=packed.device)
-        _write_columns(new, ones, 0 * ones)
+        _write_columns(new, ones, 0 * ones, steps=0)
         return new
     fits = is_bytes and packed.shape == (blocks, lines, *line)
     end = bytes(packed.reshape(-1)[-8:].tolist()) if is_bytes and not packed.is_meta else b""
@@ -111,12 +115,18 @@ def _columns(packed: Tensor) -> tuple[Tensor, Tensor]:
     return floats[:depth], floats[depth:]
 
 
-def _write_columns(packed: Tensor, spreads: Tensor, centre: Tensor) -> None:
+def _write_columns(packed: Tensor, spreads: Tensor, centre: Tensor, steps: int) -> None:
     spreads, last = padded(spreads), packed[-1].view(-1)
     factors = spreads * _signs(spreads) / mixed_together(len(spreads))
     last.zero_()
     last[: 8 * len(factors)] = torch.cat([factors, padded(centre)]).view(torch.uint8)
+    last[8 * len(factors)] = steps
     last[-8:] = last.new_tensor([*_MARK, VERSION])
+
+
+def fewest_steps(packed: Tensor) -> Tensor:
+    """For `split_rows`, of an input."""
+    return packed[-1, (packed.shape[1] - 2) // 2, 0, 0].int()
 
 
 def mixed(x: Tensor, packed: Tensor) -> tuple[Tensor, Tensor]:
@@ -144,6 +154,22 @@ def rounded(x: Tensor, in_pairs: bool = False, top: float = 127) -> tuple[Tensor
     return (x * (1 / scales)).round().nan_to_num(0), scales
 
 
+def split_rows(x: Tensor, fewest_steps: Tensor | int) -> tuple[Tensor, Tensor, Tensor]:
+    """Rows for a product, `rounded` in pairs; their scales; and which of x the further ones add to.
+
+    A few large entries leave the others of a row few steps, as in the first token of many language
+    models. If they have fewer than `fewest_steps` on average, what remains is one more row.
+    """
+    whole, scales = rounded(x, in_pairs=True)
+    sizes = whole.abs().sum(1, keepdim=True)
+    is_coarse = (sizes > 0) & (sizes < fewest_steps * x.shape[1])
+    everybody = torch.arange(x.shape[0], device=x.device)
+    owners = everybody[is_coarse[:, 0]] if x.is_cpu and can_read(x) else everybody
+    rests = (x[owners] - whole[owners] * scales[owners]).where(is_coarse[owners], 0)
+    more, more_scales = rounded(rests, in_pairs=True)
+    return torch.cat([whole, more]), torch.cat([scales, more_scales]), owners
+
+
 def pack(weight: Tensor) -> Tensor:
     """From (outputs, inputs), a few rows at a time."""
     packed = weight.new_empty(packed_shape(*weight.shape), dtype=torch.uint8)
@@ -153,7 +179,7 @@ def pack(weight: Tensor) -> Tensor:
     shares, centre, spreads = balance(weight)
     # Smaller factors would be subnormal, which the kernels take for zero.
     spreads = spreads.clamp(min=1e-35).where(spreads > 0, 0)
-    _write_columns(packed, spreads, centre)
+    _write_columns(packed, spreads, centre, INPUT_STEPS)
     inverses = padded((1 / spreads).where(spreads > 0, 0))
     inverses *= _signs(inverses) / (1 if len(inverses) % 3 else 9)  # See `_spread`.
     blocks = max(_ENTRIES_AT_ONCE // (16 * weight.shape[1]), 1)

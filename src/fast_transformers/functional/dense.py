@@ -23,6 +23,7 @@ _DTYPES = torch.float32, torch.bfloat16, torch.float16
 # With gradients and below these sizes, torch is done before Python has reached a kernel.
 SMALLEST_TRAINED_PRODUCT = 1 << 24  # Multiplications.
 SMALLEST_TRAINED = 1 << 15  # Entries of an activation's, a norm's or a dropout's input.
+_WIDEST_THIN = 64
 _RMS_EPS = torch.finfo(torch.float32).eps  # What RMSNorm takes for None, in half precision too.
 
 
@@ -48,9 +49,13 @@ def _is_large(x: Tensor) -> bool:
 
 
 def linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none"
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str = "none",
+    addend: Tensor | None = None,
 ) -> Tensor:
-    """activation(input Wᵀ + bias)."""
+    """activation(input Wᵀ + bias) + addend."""
     if is_dense(input, weight, bias) and weight.dim() == 2:
         x, (outputs, width) = input, weight.shape
         if torch.is_autocast_enabled("cpu"):
@@ -67,16 +72,21 @@ def linear(
                 if trains and x.dim() > 2:  # torch keeps a copy too, so the caller may change x.
                     x = x.contiguous()
                 fused = "none" if trains or (activation == "swiglu" and outputs % 2) else activation
-                (y,) = _operators.linear(calls.Linear(x, weight, bias, fused))
-                return y if fused == activation else activate(y, activation)
-    return activate(functional.linear(input, weight, bias), activation)
+                adds = activation == "none" and _is_like(addend, x, (*x.shape[:-1], outputs))
+                added = addend if adds else None
+                (y,) = _operators.linear(calls.Linear(x, weight, bias, added, fused))
+                rest = "none" if fused == activation else activation
+                return activate(y, rest, residual=addend if added is None else None)
+    return activate(functional.linear(input, weight, bias), activation, residual=addend)
 
 
 def _is_worth_a_kernel(x: Tensor, weight: Tensor, trains: bool) -> bool:
     work = x.numel() * weight.shape[0]
     if work >= SMALLEST_TRAINED_PRODUCT:  # Even torch's product gains from memory that is reused.
         return True
-    if trains:
+    # An adapter's product is thin, so that its time goes into passes over memory.
+    is_thin = min(weight.shape) <= _WIDEST_THIN and work >= SMALLEST_TRAINED_PRODUCT // 8
+    if trains and not is_thin:
         return work >= SMALLEST_TRAINED and native.lacks_instructions(x.dtype)
     return native.outruns_torch(x, weight)
 
@@ -102,8 +112,15 @@ def activate(
     return y if residual is None else residual + y
 
 
-def _is_like(other: Any, x: Tensor) -> bool:
-    return is_strided(other) and other.dtype is x.dtype and other.shape == x.shape
+def gated(x: Tensor, value: Tensor, activation: str) -> Tensor:
+    """activation(x) · value."""
+    if is_dense(x) and _is_like(value, x) and _is_large(x):
+        return _operators.gate(calls.Gate(x, value, activation))[0]
+    return activate(x, activation) * value
+
+
+def _is_like(other: Any, x: Tensor, shape: Sequence[int] | None = None) -> bool:
+    return is_strided(other) and other.dtype is x.dtype and other.shape == (shape or x.shape)
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

@@ -15,6 +15,8 @@ from ._convolution import convolution, convolution_backward
 from ._dense import (
     activate,
     activate_backward,
+    gate,
+    gate_backward,
     lacks_instructions,
     linear,
     linear_backward,

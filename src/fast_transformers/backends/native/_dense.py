@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..._support import memory
-from ..calls import Activate, Linear, Norm
+from ..calls import Activate, Gate, Linear, Norm
 from . import _library
 
 _FEW_ROWS = 32
-_NARROWEST = 32  # With fewer inputs or outputs, tiles are mostly empty.
+_NARROWEST = 8  # With fewer inputs, outputs or rows, tiles are mostly empty.
 _WORTH_PANELS = 1 << 21  # Multiplications. Below this, the call costs more than it saves.
 _ROWS_PER_SUM, _MOST_SUMS = 64, 256  # For the gradients of a norm's weight and bias.
 
@@ -36,7 +36,7 @@ def outruns_torch(x: Tensor, weight: Tensor) -> bool:
         return True
     if lacks_instructions(dtype):
         return True
-    if rows * width * outputs < _WORTH_PANELS or min(outputs, width, rows - 1) < _NARROWEST:
+    if rows * width * outputs < _WORTH_PANELS or min(outputs, width, rows) < _NARROWEST:
         return False
     return not torch_is_tuned(dtype) and not (
         dtype is torch.bfloat16 and _library.active().has_pair_dots
@@ -54,12 +54,11 @@ def _table(x: Tensor | None) -> Tensor | None:
 
 
 def linear(call: Linear) -> tuple[Tensor, ...]:
-    x, weight, bias, activation = call
+    x, weight, bias, addend, activation = call
     if x.shape[-1] and len(weight) and outruns_torch(x, weight):
         (y,) = call.empty_results()
-        _library.active().run(
-            "linear", x=_table(x), weight=weight, bias=bias, y=_table(y), activation=activation
-        )
+        tables = {"x": _table(x), "addend": _table(addend), "y": _table(y)}
+        _library.active().run("linear", **tables, weight=weight, bias=bias, activation=activation)
         return (y,)
     (y,) = call._replace(activation="none").empty_results()
     rows, table = x.flatten(0, -2) if x.dim() > 1 else x[None], y.view(-1, len(weight))
@@ -68,18 +67,21 @@ def linear(call: Linear) -> tuple[Tensor, ...]:
             torch.mm(rows, weight.t(), out=table)
         else:
             torch.addmm(bias, rows, weight.t(), out=table)
-    return (y,) if activation == "none" else activate(Activate(y, None, None, activation, 0.0))
+        if activation != "none":
+            (y,) = activate(Activate(y, None, None, activation, 0.0))
+        return (y if addend is None else y.add_(addend),)
 
 
 def linear_backward(call: Linear, results: object, *wanted: Any) -> list[Tensor]:
     return call.gradients(linear, *wanted)
 
 
-def _run_activation(kernel: str, call: Activate, **tables: Tensor | None) -> None:
+def _run_activation(kernel: str, call: Activate | Gate, **tables: Tensor | None) -> None:
+    seed, dropout = (call.seed, call.dropout) if isinstance(call, Activate) else (None, 0.0)
     _library.active().run(
         kernel,
-        seed=0 if call.seed is None else int(call.seed),
-        dropout=call.dropout,
+        seed=0 if seed is None else int(seed),
+        dropout=dropout,
         activation=call.activation,
         **{name: _table(x) for name, x in tables.items()},
     )
@@ -87,7 +89,7 @@ def _run_activation(kernel: str, call: Activate, **tables: Tensor | None) -> Non
 
 def activate(call: Activate) -> tuple[Tensor, ...]:
     (y,) = call.empty_results()
-    _run_activation("activate", call, x=call.x, residual=call.addend, y=y)
+    _run_activation("activate", call, x=call.x, value=None, residual=call.addend, y=y)
     return (y,)
 
 
@@ -95,8 +97,24 @@ def activate_backward(
     call: Activate, results: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]
 ) -> list[Tensor]:
     found = memory.empty(call.x, call.x.shape)
-    _run_activation("activate_backward", call, x=call.x, y_gradient=gradients[0], x_gradient=found)
+    tables = {"y_gradient": gradients[0], "x_gradient": found, "value_gradient": None}
+    _run_activation("activate_backward", call, x=call.x, value=None, **tables)
     return [found]
+
+
+def gate(call: Gate) -> tuple[Tensor, ...]:
+    (y,) = call.empty_results()
+    _run_activation("activate", call, x=call.x, value=call.value, residual=None, y=y)
+    return (y,)
+
+
+def gate_backward(
+    call: Gate, results: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]
+) -> list[Tensor]:
+    found = [memory.empty(x, x.shape) for x in (call.x, call.value)]
+    tables = {"y_gradient": gradients[0], "x_gradient": found[0], "value_gradient": found[1]}
+    _run_activation("activate_backward", call, x=call.x, value=call.value, **tables)
+    return list(compress(found, needed))
 
 
 def norm(call: Norm) -> tuple[Tensor, ...]:

@@ -20,7 +20,9 @@ _FEWEST_UNIT_ROWS = 16
 def _multiply(call: Int8Linear, dots: str) -> Tensor:
     (y,) = call.empty_results()
     fields = {"x": _table(call.x), "weight": call.packed, "bias": call.bias, "y": _table(y)}
-    _library.active().run("int8_linear", **fields, activation=call.activation, dots=dots)
+    _library.active().run(
+        "int8_linear", **fields, addend=None, activation=call.activation, dots=dots
+    )
     return y
 
 
@@ -31,6 +33,7 @@ def _multiply_back(call: Int8Linear, gradient: Tensor, dots: str | None = None) 
         y_gradient=_table(gradient),
         weight=call.packed,
         x_gradient=_table(found),
+        fewest_steps=int8.GRADIENT_STEPS,
         dots=dots or best_dots(gradient.shape[:-1].numel()),
     )
     return found

@@ -6,6 +6,8 @@ from ._dense import (
     ACTIVATIONS,
     activate,
     activate_backward,
+    gate,
+    gate_backward,
     linear,
     linear_backward,
     norm,

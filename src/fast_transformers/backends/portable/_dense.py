@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._support.autocast import without_autocast
-from ..calls import DROPOUT_BITS, Activate, Linear, Norm
+from ..calls import DROPOUT_BITS, Activate, Gate, Linear, Norm
 from ._autograd import differentiate
 from ._dropout import random_bits
 
@@ -32,7 +32,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def linear(call: Linear) -> tuple[Tensor]:
     with without_autocast(call.x):
         y = ACTIVATIONS[call.activation](functional.linear(call.x, call.weight, call.bias))
-    return (y.contiguous(),)
+    return ((y if call.addend is None else y + call.addend).contiguous(),)
 
 
 def linear_backward(call: Linear, results: object, *wanted: Any) -> list[Tensor]:
@@ -49,6 +49,11 @@ def activate(call: Activate) -> tuple[Tensor]:
     return ((y if call.addend is None else call.addend + y).to(call.x.dtype).contiguous(),)
 
 
+def gate(call: Gate) -> tuple[Tensor]:
+    y = ACTIVATIONS[call.activation](call.x.float()) * call.value
+    return (y.to(call.x.dtype).contiguous(),)
+
+
 def norm(call: Norm) -> tuple[Tensor]:
     x = call.x.float() if call.update is None else call.x.float() + call.update
     x = x - x.mean(-1, keepdim=True) if call.centred else x
@@ -59,6 +64,10 @@ def norm(call: Norm) -> tuple[Tensor]:
 
 def activate_backward(call: Activate, results: object, *wanted: Any) -> list[Tensor]:
     return differentiate(activate, call, *wanted)
+
+
+def gate_backward(call: Gate, results: object, *wanted: Any) -> list[Tensor]:
+    return differentiate(gate, call, *wanted)
 
 
 def norm_backward(call: Norm, results: object, *wanted: Any) -> list[Tensor]:

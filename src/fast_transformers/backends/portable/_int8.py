@@ -17,8 +17,10 @@ _OUTPUTS_AT_ONCE = 4096
 
 
 def int8_linear(call: Int8Linear) -> tuple[Tensor]:
-    mixed, along_centre = int8.mixed(call.x.detach(), call.packed)
-    x, x_scales = int8.rounded(mixed, in_pairs=True)
+    table = call.x.reshape(-1, call.x.shape[-1])
+    mixed, along_centre = int8.mixed(table.detach(), call.packed)
+    x, x_scales, owners = int8.split_rows(mixed, int8.fewest_steps(call.packed))
+    rows = table.shape[0]
     # Rounding has no derivative. Whoever differentiates this code gets that of the float product.
     is_followed = recorded(call.x) or (needs_plain_torch() and not is_exporting())
     pieces = []
@@ -27,27 +29,33 @@ def int8_linear(call: Int8Linear) -> tuple[Tensor]:
             weight, scales, shares = int8.integers(call.packed, outputs)
             slices = zip(x.split(_EXACT_DEPTH, -1), weight.split(_EXACT_DEPTH, 1), strict=True)
             sums = torch.stack([(a @ b.t()).int() for a, b in slices]).sum(0)
-            pieces.append(sums.float() * x_scales * scales[:, 0] + along_centre * shares[:, 0])
+            products = sums.float() * x_scales * scales[:, 0]
+            first = products[:rows] + along_centre * shares[:, 0]
+            pieces.append(first.index_add(0, owners, products[rows:]))
             if is_followed:
-                zeros = int8.padded(call.x - call.x.detach())
+                zeros = int8.padded(table - table.detach())
                 floats = int8.unmixed(weight, scales, shares, call.packed)
                 pieces[-1] = pieces[-1] + zeros @ floats.t()
-    y = torch.cat(pieces, -1)
+    y = torch.cat(pieces, -1).view(*call.x.shape[:-1], call.outputs)
     y = ACTIVATIONS[call.activation](y if call.bias is None else y + call.bias.float())
     return (y.to(call.x.dtype).contiguous(),)
 
 
 def _multiply_back(call: Int8Linear, gradient: Tensor) -> Tensor:
-    sums = along_centre = gradient.new_zeros((), dtype=torch.float32)
-    groups = torch.arange(call.outputs, device=gradient.device).split(int8.GRADIENT_GROUP)
-    with without_autocast(gradient):
-        for outputs, part in zip(groups, gradient.split(int8.GRADIENT_GROUP, -1), strict=True):
+    table = gradient.reshape(-1, call.outputs)
+    rows, groups = table.shape[0], table.split(int8.GRADIENT_GROUP, 1)
+    sums = along_centre = table.new_zeros((), dtype=torch.float32)
+    numbers = torch.arange(call.outputs, device=table.device).split(int8.GRADIENT_GROUP)
+    with without_autocast(table):
+        for outputs, part in zip(numbers, groups, strict=True):
             weight, scales, shares = int8.integers(call.packed, outputs)
-            whole, row_scales = int8.rounded(int8.padded(part * scales[:, 0]), in_pairs=True)
-            sums = sums + (whole[..., : len(weight)] @ weight) * row_scales
+            scaled = int8.padded(part * scales[:, 0])
+            whole, row_scales, owners = int8.split_rows(scaled, int8.GRADIENT_STEPS)
+            products = (whole[:, : len(weight)] @ weight) * row_scales
+            sums = (sums + products[:rows]).index_add(0, owners, products[rows:])
             along_centre = along_centre + int8.ordered_dot(*map(int8.padded, (part, shares[:, 0])))
-    found = int8.unmixed(sums, 1.0, along_centre, call.packed)[..., : call.x.shape[-1]]
-    return found.to(call.x.dtype).contiguous()
+    found = int8.unmixed(sums, 1.0, along_centre, call.packed)[:, : call.x.shape[-1]]
+    return found.to(call.x.dtype).contiguous().view(call.x.shape)
 
 
 def int8_linear_backward(call: Int8Linear, results: object, *wanted: Any) -> list[Tensor]:

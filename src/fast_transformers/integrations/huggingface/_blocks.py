@@ -4,6 +4,7 @@ Families copy these from one another, so a forward is known by its code, whateve
 """
 
 import inspect
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from transformers.models.modernbert import modeling_modernbert as modernbert
 
 from ..._layers.dense import dropout_rate
 from ..._layers.quantized import QuantizedLinear
+from ..._routes.adapters import is_lora
 from ..._routes.limits import obstacle
 from ..._routes.padding import Followed, rowwise
 from ..._routes.route import Route
@@ -25,7 +27,8 @@ from ..._routes.watch import Unwatched
 from ..._support.copies import own_copy
 from ..._support.names import same_code
 from ..._support.plain import is_plain, is_torch_function
-from ..._support.torch_internals.tensors import recorded
+from ..._support.torch_internals.backward import batched
+from ..._support.torch_internals.tensors import recorded, unobserved
 from ...backends import native
 from ...functional import dense
 
@@ -99,13 +102,26 @@ class GatedNetwork(Block):
     parts = ("gate_proj", nn.Linear), ("up_proj", nn.Linear), ("down_proj", nn.Linear)
     activation = "act_fn"
 
+    def compute(self, /, *args: Any, **kwargs: Any) -> Any:
+        """With an adapter, the projections are called, and only what lies between is fused."""
+        children = self.module._modules
+        gate, up, down = (children.get(part) for part, _ in self.parts)
+        if len(args) == 1 and not kwargs and type(x := args[0]) is Tensor:
+            is_adapted = any(map(is_lora, (gate, up, down)))
+            if is_adapted and (name := _kernel_name(children.get("act_fn"))) and not obstacle(x):
+                return down(self.counted(dense.gated, gate(x), up(x), name))
+        return super().compute(*args, **kwargs)
+
     def fused(self, module: Any, activation: str, x: Tensor) -> Tensor:
         parts = [module._modules[name] for name, _ in self.parts]
         if all(type(part) is nn.Linear for part in parts):
             return dense.gated_network(
                 x, activation, *(y for z in parts for y in (z.weight, z.bias))
             )
-        hidden = _gated(_project(module.gate_proj, x, activation), _project(module.up_proj, x))
+        if recorded(x):
+            hidden = dense.gated(*(_project(part, x) for part in parts[:2]), activation)
+        else:
+            hidden = _gated(_project(module.gate_proj, x, activation), _project(module.up_proj, x))
         return _project(module.down_proj, hidden)
 
 
@@ -183,7 +199,12 @@ def rotation(
 ) -> Any:
     """q and k are (N, H, L, E), and cos and sin (N or 1, L, E)."""
     fits = unsqueeze_dim == 1 and type(q) is Tensor and q.dim() == k.dim() == cos.dim() + 1 == 4
-    if fits and dense.suits_kernel(q, k, cos, sin) and q.dtype is k.dtype is cos.dtype is sin.dtype:
+    trains = (
+        fits and recorded(q, k) and not recorded(cos, sin) and q.numel() >= dense.SMALLEST_TRAINED
+    )
+    with torch.no_grad() if trains else nullcontext():
+        fits = fits and dense.suits_kernel(q, k, cos, sin)
+    if fits and q.dtype is k.dtype is cos.dtype is sin.dtype:
         batch, _, length, width = q.shape
         shapes = (batch, length, width), (1, length, width)
         if (
@@ -191,9 +212,35 @@ def rotation(
             and cos.shape == sin.shape in shapes
             and (k.shape[0], *k.shape[2:]) == shapes[0]
         ):
-            tables = cos.expand(shapes[0]), sin.expand(shapes[0])
-            turned = native.rotate(
-                [q.transpose(1, 2), k.transpose(1, 2)], width // 2, tables=tables
+            call = (
+                q.transpose(1, 2),
+                k.transpose(1, 2),
+                cos.expand(shapes[0]),
+                sin.expand(shapes[0]),
             )
+            turned = _Rotation.apply(*call) if trains else _turned(*call)  # type: ignore[no-untyped-call]
             return turned[0].transpose(1, 2), turned[1].transpose(1, 2)
     return theirs(q, k, cos, sin, unsqueeze_dim)
+
+
+def _turned(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """q and k are (N, L, H, E), and cos and sin (N, L, E)."""
+    return tuple(native.rotate([q, k], q.shape[3] // 2, tables=(cos, sin)))
+
+
+class _Rotation(torch.autograd.Function):
+    """The gradients are turned back."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        ctx.save_for_backward(cos, sin)
+        return _turned(q, k, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, q: Tensor, k: Tensor) -> Any:
+        cos, sin = ctx.saved_tensors
+        back = -sin.roll(sin.shape[2] // 2, 2)
+        if unobserved(q, k) and not batched(q, k):
+            return *_turned(q, k, cos, back), None, None
+        cos, back = cos[:, :, None], back[:, :, None]
+        return *(x * cos + llama.rotate_half(x) * back for x in (q, k)), None, None

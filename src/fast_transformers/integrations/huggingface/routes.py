@@ -15,9 +15,11 @@ from ..._support.options import check_is_module
 from ...functional.dense import linear
 from ._attention import Attention
 from ._blocks import block_for
+from ._loss import CausalLoss, has_causal_loss
 from ._mixers import Mixer, is_mixer
 from ._packing import Packing, is_hybrid, packing_route
 from ._table import INTERFACE as INTERFACE
+from ._upkeep import Upkeep, needs_upkeep
 
 
 def route_for(module: nn.Module) -> type[Route] | None:
@@ -32,8 +34,13 @@ def route_for(module: nn.Module) -> type[Route] | None:
     return Attention if INTERFACE in names_in(forward) else block_for(module)
 
 
-def assistant_for(module: nn.Module) -> type[Route] | None:
-    return Packing if is_hybrid(module) and any(map(is_mixer, module.modules())) else None
+def assistants_for(module: nn.Module) -> list[type[Route]]:
+    helps = {
+        Packing: is_hybrid(module) and any(map(is_mixer, module.modules())),
+        Upkeep: needs_upkeep(module),
+        CausalLoss: has_causal_loss(module),
+    }
+    return [kind for kind in helps if helps[kind]]
 
 
 class TransposedDense(Dense):
