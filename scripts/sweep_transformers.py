@@ -24,8 +24,8 @@ import transformers
 from transformers.models.auto import modeling_auto as auto
 
 from fast_transformers import accelerate, use_backend
+from fast_transformers._accelerate.huggingface.packing import is_hybrid, is_separable
 from fast_transformers.integrations.huggingface import use_attention
-from fast_transformers.integrations.huggingface._packing import is_hybrid, is_separable
 
 SECONDS = 10  # Of processor time, for one family.
 PARAMETERS = 20e6

@@ -4,8 +4,8 @@ from importlib import import_module
 import pytest
 
 from fast_transformers import use_backend
-from fast_transformers._routes import limits
-from fast_transformers._routes.padding._budget import Budget
+from fast_transformers._accelerate.padding._budget import Budget
+from fast_transformers._accelerate.routes import limits
 from fast_transformers.backends import native
 
 
@@ -43,8 +43,8 @@ def ran(monkeypatch):
 
         monkeypatch.setattr(f"fast_transformers.{module}.{name}", counted)
 
-    for module in "functional.sdpa", "_routes.padding._lazy":
+    for module in "functional.sdpa", "_accelerate.padding._lazy":
         spy("softmax", module, "softmax_attention")
-    spy("scan", "integrations.huggingface._scans", "delta_attention")
+    spy("scan", "_accelerate.huggingface.scans", "delta_attention")
     spy("linear", "backends.native", "linear")
     return counts

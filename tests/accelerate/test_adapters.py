@@ -8,8 +8,8 @@ import transformers
 from torch.testing import assert_close
 
 from fast_transformers import accelerate, quantize
-from fast_transformers._routes.adapters import Lora
-from fast_transformers._routes.route import ROUTED, stacked
+from fast_transformers._accelerate.routes.adapters import Lora
+from fast_transformers._accelerate.routes.route import ROUTED, stacked
 from fast_transformers.functional.cross_entropy import cross_entropies
 from fast_transformers.integrations.huggingface import _loss
 

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fast_transformers import accelerate, use_backend
-from fast_transformers._routes import first_pass
-from fast_transformers._routes.first_pass import FirstPass
+from fast_transformers._accelerate.routes import first_pass
+from fast_transformers._accelerate.routes.first_pass import FirstPass
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 # R is a reentrant checkpoint, N is not, and S hooks the saved tensors. The outermost comes first.

@@ -15,7 +15,7 @@ from integrations.huggingface.tiny import build
 from torch import nn
 
 from fast_transformers import quantize
-from fast_transformers._routes.route import stacked
+from fast_transformers._accelerate.routes.route import stacked
 
 
 def contents(folder):

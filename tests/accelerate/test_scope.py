@@ -289,7 +289,7 @@ def test_the_report_names_what_was_left_and_why(x, ran, monkeypatch, any_process
     model = nn.Sequential(Block(), Block())
     handle = accelerate(model)
     model(x)
-    monkeypatch.setattr("fast_transformers._routes.limits.SMALLEST_ATTENTION", 10**6)
+    monkeypatch.setattr("fast_transformers._accelerate.routes.limits.SMALLEST_ATTENTION", 10**6)
     model(x)
     model.double()(x.double())
     assert model.to("meta")(x.double().to("meta")).is_meta

@@ -10,9 +10,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from fast_transformers import accelerate
-from fast_transformers._routes.padding import Followed
-from fast_transformers._routes.padding._budget import Budget
-from fast_transformers._routes.padding._forms import Tokens
+from fast_transformers._accelerate.padding import Followed
+from fast_transformers._accelerate.padding._budget import Budget
+from fast_transformers._accelerate.padding._forms import Tokens
 from fast_transformers.backends.native import _library
 
 pytestmark = pytest.mark.usefixtures("any_size", "any_padding")

@@ -11,7 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fast_transformers
-from fast_transformers._routes.first_pass import FirstPass
+from fast_transformers._accelerate.routes.first_pass import FirstPass
 from fast_transformers._support import private_names
 from fast_transformers._support.private_names import FAULTS, home_of, private
 from fast_transformers._support.torch_internals import checkpoints
@@ -29,7 +29,7 @@ def run_without(*cases):
 
 
 def test_these_releases_have_every_name():
-    from fast_transformers.integrations.huggingface import routes  # noqa: F401
+    from fast_transformers._accelerate.huggingface import routes  # noqa: F401
 
     assert not any(FAULTS.values()) and checkpoints.numbering_fault() is None
 

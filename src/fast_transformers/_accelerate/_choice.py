@@ -9,17 +9,17 @@ import torch
 from torch import nn
 
 from .._layers.quantized import Quantized, QuantizedEmbedding
-from .._routes.adapters import Lora, is_lora
-from .._routes.int8_encoder import Int8Encoder
-from .._routes.padding import SkipPadding, mask_argument
-from .._routes.route import Route, is_patched
-from .._routes.torch_layers import DecoderLayer, Dense, EncoderLayer, Int8Dense, MultiHead, Norm
-from .._routes.watch import WATCHED_NAMES, Unwatched, Watched
 from .._support.names import names_in
 from .._support.private_names import FAULTS
 from .._support.torch_internals.modules import is_compiled_module
 from ..backends import native
 from ._handle import Acceleration
+from .padding import SkipPadding, mask_argument
+from .routes.adapters import Lora, is_lora
+from .routes.int8_encoder import Int8Encoder
+from .routes.route import Route, is_patched
+from .routes.torch_layers import DecoderLayer, Dense, EncoderLayer, Int8Dense, MultiHead, Norm
+from .routes.watch import WATCHED_NAMES, Unwatched, Watched
 
 _PACKAGE = __name__.partition(".")[0]
 _LAYERS: dict[type, type[Route]] = {
@@ -189,7 +189,7 @@ def _adapter(module: nn.Module) -> ModuleType | None:
     if "transformers" not in map(_package, type(module).__mro__) or FAULTS["transformers"]:
         return None
     try:
-        from ..integrations.huggingface import routes
+        from .huggingface import routes
     except (ImportError, AttributeError) as error:
         FAULTS["transformers"].append(f"transformers lacks a name that we rely on: {error}")
     return None if FAULTS["transformers"] else routes

@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 
-from .._routes.route import ROUTED, Route, Routes
 from .._support.private_names import FAULTS
+from .routes.route import ROUTED, Route, Routes
 
 
 class Acceleration(Routes):

@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 from torch import nn
 
 from .._layers.quantizing import Report, quantize_layers
-from .._routes.route import Route, stacked
 from .._support import memory, resident
 from .._support.options import check_is_module, flag
 from . import _adapters, _saves  # noqa: F401 (importing them has other libraries know int8)
 from ._choice import route_model
 from ._handle import Acceleration
+from .routes.route import Route, stacked
 
 
 class Quantization(Acceleration):

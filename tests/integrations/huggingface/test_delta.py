@@ -5,7 +5,7 @@ import pytest
 from integrations.huggingface import tiny
 from integrations.huggingface.tiny import assert_close, batch, build, generate
 
-from fast_transformers.integrations.huggingface import _scans as delta
+from fast_transformers._accelerate.huggingface import scans as delta
 from fast_transformers.integrations.huggingface import use_native_delta
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import masking_utils as rules
 
-from fast_transformers.integrations.huggingface._masks import PatternMask, build_mask
+from fast_transformers._accelerate.huggingface.masks import PatternMask, build_mask
 
 SEQUENCES = torch.tensor([[0, 0, 0, 1, 2, 2, 2, 2], [0, 0, 0, 0, 0, 0, 1, 1]])
 PACKED = rules.packed_sequence_mask_function(SEQUENCES)

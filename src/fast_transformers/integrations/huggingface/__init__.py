@@ -7,7 +7,7 @@ if find_spec("transformers") is None:
         "transformers is not installed. Run: pip install 'fast-transformers-next[huggingface]'"
     )
 
+from ..._accelerate.huggingface.routes import use_native_delta
 from ._switch import use_attention
-from .routes import use_native_delta
 
 __all__ = ["use_attention", "use_native_delta"]

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, pad
 
-from ..._masks.pattern import Pattern, boundaries
+from ..._accelerate.huggingface.masks import simplified
+from ..._masks.pattern import Pattern, boundaries, combined
 from ...events import AttentionEvent
 from ...functional import softmax_attention
 from ...functional.checks import fold_scale
 from ...functional.softmax import softmax_weights
 from ...functional.weights import repeat_heads, weighted_values
 from ...masking import BaseMask, FullMask, TriangularCausalMask
-from ._masks import simplified
 
 
 class Scores(NamedTuple):
@@ -52,11 +52,7 @@ def attend(
     has_blocks = exact and hasattr(attention, "n_blocks")
     if not exact or attention.window() is not None or has_blocks:
         pattern = simplified(pattern, q.shape[1], k.shape[1], bands=has_blocks)
-    mask = pattern.mask
-    if bias is not None and mask is None:
-        mask = bias
-    elif bias is not None and mask is not None:
-        mask = bias + mask if mask.is_floating_point() else bias.where(mask, -math.inf)
+    mask = combined(pattern.mask, bias)
     # A static cache is longer than what has been written to it.
     keys = pattern.offset + q.shape[1] if pattern.causal else k.shape[1]
     k, v = k[:, :keys], v[:, :keys]
@@ -114,10 +110,7 @@ def _exact(
         limits = boundaries(pattern.starts)
     elif pattern.starts is not None:
         same = Pattern(starts=pattern.starts).matrix(q.shape[1], k.shape[1], q.device)
-        if mask is None:
-            mask = same
-        else:
-            mask = mask.where(same, -math.inf) if mask.is_floating_point() else mask & same
+        mask = combined(mask, same)
     temperature = attention._temperature(q)
     q, scale = fold_scale(q, scores.scale if temperature is None else temperature)
     options |= {"causal": pattern.causal, "window": window, "offset": pattern.offset}

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..._accelerate.huggingface.table import INTERFACE
 from ..._support.names import names_in
-from ._table import INTERFACE
 
 _WHOLE_ATTENTIONS = {
     "scaled_dot_product_attention",

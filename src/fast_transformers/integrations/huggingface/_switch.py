@@ -13,17 +13,17 @@ from transformers import (
     PreTrainedModel,
 )
 
-from ..._routes.first_pass import FirstPass
-from ..._routes.route import Route, Routes
+from ..._accelerate.huggingface.attention import wants_weights
+from ..._accelerate.huggingface.masks import build_mask, read_pattern
+from ..._accelerate.huggingface.mixers import Mixer, is_mixer
+from ..._accelerate.huggingface.packing import is_hybrid, packing_route
+from ..._accelerate.routes.first_pass import FirstPass
+from ..._accelerate.routes.route import Route, Routes
 from ..._support.options import check_is_module, flag
 from ..._support.torch_internals.tracing import inside_compiled_call, never_starts_a_graph
 from ...attention_registry import AttentionRegistry
 from ...builders import AttentionBuilder
 from ._attend import Scores, attend
-from ._attention import wants_weights
-from ._masks import build_mask, read_pattern
-from ._mixers import Mixer, is_mixer
-from ._packing import is_hybrid, packing_route
 from ._reach import asks_the_interface, report_unreached
 
 _IMPLEMENTATION = "fast_transformers"

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._layers.dense import add_dropped, normalize, project, project_dropped
-from .._layers.quantized import QuantizedLinear
-from .._masks.pattern import split_mask
-from .._support.copies import own_copy
-from .._support.plain import runs_shipped_code, shipped_methods
-from .._support.torch_internals.modules import has_global_hooks, has_hooks
-from .._support.torch_internals.tensors import recorded
-from ..functional import dense
-from ..functional.dense import linear
+from ..._layers.dense import add_dropped, normalize, project, project_dropped
+from ..._layers.quantized import QuantizedLinear
+from ..._masks.pattern import combined, split_mask
+from ..._support.copies import own_copy
+from ..._support.plain import runs_shipped_code, shipped_methods
+from ..._support.torch_internals.modules import has_global_hooks, has_hooks
+from ..._support.torch_internals.tensors import recorded
+from ...functional import dense
+from ...functional.dense import linear
+from ..padding import attend, start
 from . import limits
 from .limits import obstacle, too_small
-from .padding import attend, start
 from .route import AS_FAST, is_patched
 from .watch import Unwatched, under
 
@@ -179,9 +179,7 @@ def _masks(
         return None, mask
     padding = ~padding if padding.dtype == torch.bool else padding
     key_mask, bias = split_mask(padding[:, None, None], padding.shape[1])
-    if bias is None or mask is None:
-        return key_mask, mask if bias is None else bias
-    return None, bias.where(mask, -math.inf) if mask.dtype == torch.bool else bias + mask
+    return key_mask, combined(mask, bias)
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, **masks: Any) -> Tensor:
@@ -300,6 +298,4 @@ class DecoderLayer(Unwatched):
             return self.stock(tgt, memory, *masks_and_hints)
         own = partial(_attention_block, layer.self_attn, None, *masks_and_hints[::2])
         cross = partial(_attention_block, layer.multihead_attn, memory, *masks_and_hints[1::2])
-        return self.counted(
-            _through_blocks, layer, start(tgt), own, cross
-        )
+        return self.counted(_through_blocks, layer, start(tgt), own, cross)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from .. import backends
-from .._support.torch_internals.tensors import is_strided
-from .._support.torch_internals.tracing import is_tracing, needs_plain_torch
-from ..backends import native
+from ... import backends
+from ..._support.torch_internals.tensors import is_strided
+from ..._support.torch_internals.tracing import is_tracing, needs_plain_torch
+from ...backends import native
+from ..padding import Followed
 from .first_pass import FirstPass
-from .padding import Followed
 from .route import AS_FAST
 
 # Multiplications, below which torch is done before Python has reached our kernel.

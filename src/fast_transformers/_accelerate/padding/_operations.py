@@ -5,63 +5,57 @@ from typing import Any
 
 from torch.overrides import resolve_name
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from ..._support.torch_functions import names, writes
 
 #: They read no entry.
-METADATA = _names(
+METADATA = names(
     """shape size dim ndim ndimension numel nelement len hash dtype device layout requires_grad
     grad_fn is_leaf element_size itemsize get_device is_floating_point is_complex is_inference
     is_cpu is_cuda is_xpu is_mps is_meta is_nested is_sparse is_quantized"""
 )
 #: They take the shape, dtype and device of their first argument, or of their second.
-LIKE_THE_FIRST = _names(
+LIKE_THE_FIRST = names(
     """new_zeros new_ones new_full new_empty new_tensor zeros_like ones_like full_like empty_like
     rand_like randn_like"""
 )
-LIKE_THE_SECOND = _names("to type_as view_as reshape_as expand_as")
+LIKE_THE_SECOND = names("to type_as view_as reshape_as expand_as")
 #: They show or change the tensor itself, and not just its values.
-INTRUSIVE = _names(
+INTRUSIVE = names(
     """register_hook retain_grad backward grad data_ptr untyped_storage storage storage_offset
     stride is_contiguous as_strided numpy array dlpack reduce_ex"""
 )
 
 #: They return the entries as they are, or rounded, and maybe in the same memory.
-CASTS = _names("to cpu type type_as float double half bfloat16 contiguous detach dropout")
-ELEMENTWISE = CASTS | _names(
+CASTS = names("to cpu type type_as float double half bfloat16 contiguous detach dropout")
+ELEMENTWISE = CASTS | names(
     """add sub rsub subtract mul multiply div rtruediv divide true_divide neg negative abs sign pow
     rpow square sqrt rsqrt reciprocal exp expm1 log log1p erf sin cos tanh sigmoid gelu silu relu
     relu6 leaky_relu elu selu celu mish softplus logsigmoid hardtanh hardswish hardsigmoid clamp
     clip clamp_min clamp_max maximum minimum lerp addcmul round floor ceil nan_to_num where
     masked_fill eq ne lt le gt ge invert and or isnan isinf isfinite long int bool clone"""
 )
-RESHAPES = _names("view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze")
-VIEWS = RESHAPES | _names(
+RESHAPES = names("view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze")
+VIEWS = RESHAPES | names(
     """transpose t T mT swapaxes permute movedim moveaxis expand expand_as getitem split chunk
     unbind narrow select"""
 )
 #: They copy some entries of their first argument, as the others say.
-SELECTIONS = _names("gather index_select take_along_dim masked_select flip roll repeat")
-JOINS = _names("cat concat stack")
-REDUCTIONS = _names("sum mean amax amin max min")
+SELECTIONS = names("gather index_select take_along_dim masked_select flip roll repeat")
+JOINS = names("cat concat stack")
+REDUCTIONS = names("sum mean amax amin max min")
 #: They mix entries along `dim` alone. For each, the place of that argument, and its default.
 ALONG: dict[str, tuple[int, int | None]] = {
-    **dict.fromkeys(REDUCTIONS | _names("prod var std logsumexp argmax argmin any all"), (1, None)),
-    **dict.fromkeys(_names("softmax log_softmax cumsum cumprod"), (1, None)),
-    **dict.fromkeys(_names("norm vector_norm normalize repeat_interleave"), (2, None)),
-    **dict.fromkeys(_names("glu sort argsort"), (1, -1)),
+    **dict.fromkeys(REDUCTIONS | names("prod var std logsumexp argmax argmin any all"), (1, None)),
+    **dict.fromkeys(names("softmax log_softmax cumsum cumprod"), (1, None)),
+    **dict.fromkeys(names("norm vector_norm normalize repeat_interleave"), (2, None)),
+    **dict.fromkeys(names("glu sort argsort"), (1, -1)),
     **dict.fromkeys(JOINS, (1, 0)),
     "topk": (2, -1),
 }
 #: They mix the last axes of their first argument. "rowwise" is a function of ours that does.
-DENSE = _names("linear layer_norm rms_norm rowwise")
-LOSSES = _names("cross_entropy nll_loss")
+DENSE = names("linear layer_norm rms_norm rowwise")
+LOSSES = names("cross_entropy nll_loss")
 
-_OPERATORS_IN_PLACE = _names(
-    "iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift setitem"
-)
 _NAMESAKES = "torch.embedding", "torch.Tensor.where"  # Their arguments come in another order.
 
 
@@ -72,10 +66,7 @@ def identify(function: Any) -> tuple[str, bool]:
     if not path.startswith("torch."):
         return "", False
     last = path.removesuffix(".__get__").rpartition(".")[2]
-    name = last.strip("_") + "'" * (path in _NAMESAKES)
-    if last.startswith("__"):
-        return name, name in _OPERATORS_IN_PLACE or name in ("set", "delete")
-    return name, last.endswith("_")
+    return last.strip("_") + "'" * (path in _NAMESAKES), writes(last)
 
 
 def argument(args: Any, kwargs: dict[str, Any], place: int, name: str, default: Any = None) -> Any:

@@ -10,10 +10,11 @@ from torch.nn.functional import pad
 from transformers import masking_utils
 
 from ..._masks.pattern import Pattern, as_bools, find_in_rows, find_pattern
+from ..._support.torch_functions import QUESTIONS
 from ..._support.torch_internals.modes import as_plain_tensors, map_instances
 from ..._support.values import can_read, require
 
-_METADATA = ("__get__", "__set__", "size", "dim", "stride", "storage_offset")
+_METADATA = QUESTIONS | {"__get__", "__set__"}
 
 
 class PatternMask(Tensor):

@@ -13,12 +13,12 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from ..._masks.pattern import boundaries
-from ..._routes.route import Route
 from ..._support.autocast import without_autocast
 from ...functional import delta_attention, linear_attention
 from ...functional.convolution import short_convolution
 from ...functional.selective import selective_scan
 from ...functional.weights import repeat_heads
+from ..routes.route import Route
 
 
 class _Packing(threading.local):

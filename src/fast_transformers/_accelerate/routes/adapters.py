@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._layers.dense import dropout_rate
-from .._support.names import names_in
-from ..functional import dense
+from ..._layers.dense import dropout_rate
+from ..._support.names import names_in
+from ...functional import dense
 from .limits import obstacle
 from .torch_layers import is_bare
 from .watch import Watched, under

@@ -11,7 +11,7 @@ from ... import backends
 from ..._support.torch_internals.backward import in_checkpoint
 from ..._support.torch_internals.modes import is_watched, map_instances
 from ..._support.torch_internals.tensors import is_strided, ordinary, recorded
-from ..route import ROUTED, Route
+from ..routes.route import ROUTED, Route
 from ._budget import Budget
 from ._forms import Tokens, mapped
 from ._lazy import Followed, Lazy, Marked

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.compiler import is_compiling
 
-from .. import backends
-from .._support.torch_internals.backward import in_checkpoint
-from .._support.torch_internals.checkpoints import numbering_fault
-from .._support.torch_internals.modes import is_watched
-from .._support.torch_internals.modules import REPLICATE
-from .._support.torch_internals.tracing import inside_compiled_call, never_starts_a_graph
-from ..backends import native
+from ... import backends
+from ..._support.torch_internals.backward import in_checkpoint
+from ..._support.torch_internals.checkpoints import numbering_fault
+from ..._support.torch_internals.modes import is_watched
+from ..._support.torch_internals.modules import REPLICATE
+from ..._support.torch_internals.tracing import inside_compiled_call, never_starts_a_graph
+from ...backends import native
 from .first_pass import FirstPass
 
 ROUTED = ""

@@ -18,12 +18,6 @@ from transformers.models.modernbert import modeling_modernbert as modernbert
 
 from ..._layers.dense import dropout_rate
 from ..._layers.quantized import QuantizedLinear
-from ..._routes.adapters import is_lora
-from ..._routes.limits import obstacle
-from ..._routes.padding import Followed, rowwise
-from ..._routes.route import Route
-from ..._routes.torch_layers import is_bare
-from ..._routes.watch import Unwatched
 from ..._support.copies import own_copy
 from ..._support.names import same_code
 from ..._support.plain import is_plain, is_torch_function
@@ -31,6 +25,12 @@ from ..._support.torch_internals.backward import batched
 from ..._support.torch_internals.tensors import recorded, unobserved
 from ...backends import native
 from ...functional import dense
+from ..padding import Followed, rowwise
+from ..routes.adapters import is_lora
+from ..routes.limits import obstacle
+from ..routes.route import Route
+from ..routes.torch_layers import is_bare
+from ..routes.watch import Unwatched
 
 
 def _kernel_name(activation: Any) -> str | None:

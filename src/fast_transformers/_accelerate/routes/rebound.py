@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from .._support.names import names_in
+from ..._support.names import names_in
 
 
 class Rebound:

@@ -6,20 +6,20 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..._routes.limits import obstacle
-from ..._routes.padding import start
-from ..._routes.route import Route, Routes
-from ..._routes.torch_layers import Dense
 from ..._support.names import names_in
 from ..._support.options import check_is_module
 from ...functional.dense import linear
-from ._attention import Attention
-from ._blocks import block_for
-from ._loss import CausalLoss, has_causal_loss
-from ._mixers import Mixer, is_mixer
-from ._packing import Packing, is_hybrid, packing_route
-from ._table import INTERFACE as INTERFACE
-from ._upkeep import Upkeep, needs_upkeep
+from ..padding import start
+from ..routes.limits import obstacle
+from ..routes.route import Route, Routes
+from ..routes.torch_layers import Dense
+from .attention import Attention
+from .blocks import block_for
+from .loss import CausalLoss, has_causal_loss
+from .mixers import Mixer, is_mixer
+from .packing import Packing, is_hybrid, packing_route
+from .table import INTERFACE as INTERFACE
+from .upkeep import Upkeep, needs_upkeep
 
 
 def route_for(module: nn.Module) -> type[Route] | None:

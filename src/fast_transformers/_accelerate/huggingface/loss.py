@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ..._routes.limits import obstacle
-from ..._routes.route import Route
 from ..._support.names import names_in
 from ..._support.torch_internals.modes import as_plain_tensors, is_watched
 from ..._support.torch_internals.tensors import ordinary, recorded
 from ...functional.cross_entropy import cross_entropies
+from ..routes.limits import obstacle
+from ..routes.route import Route
 
 _FEWEST_LOGITS = 1 << 22  # Below this, memory is reused anyway.
 

@@ -9,25 +9,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..._routes.rebound import Rebound
-from ..._routes.route import Route
 from ..._support.names import names_in
-from . import _blocks, _scans
-from ._blocks import function_in
+from ..routes.rebound import Rebound
+from ..routes.route import Route
+from . import blocks, scans
+from .blocks import function_in
 
 #: The object from which an attention layer gets its function.
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 SCANS: dict[str, Callable[..., Any]] = {
-    "causal_conv1d_fn": _scans.convolution,
-    "causal_conv1d_update": _scans.convolution_step,
-    "mamba_selective_scan": _scans.mamba,
-    "mamba_selective_state_update": _scans.mamba_step,
-    "mamba2_chunk_scan": _scans.mamba2,
-    "mamba2_selective_state_update": _scans.mamba2_step,
-    "chunk_kimi_delta_attention": _scans.delta_rule,
-    "recurrent_kimi_delta_attention": _scans.delta_rule,
-    "torch_chunk_gated_delta_rule": _scans.delta_rule,
-    "torch_recurrent_gated_delta_rule": _scans.delta_rule,
+    "causal_conv1d_fn": scans.convolution,
+    "causal_conv1d_update": scans.convolution_step,
+    "mamba_selective_scan": scans.mamba,
+    "mamba_selective_state_update": scans.mamba_step,
+    "mamba2_chunk_scan": scans.mamba2,
+    "mamba2_selective_state_update": scans.mamba2_step,
+    "chunk_kimi_delta_attention": scans.delta_rule,
+    "recurrent_kimi_delta_attention": scans.delta_rule,
+    "torch_chunk_gated_delta_rule": scans.delta_rule,
+    "torch_recurrent_gated_delta_rule": scans.delta_rule,
 }
 #: These keep the cache, and call the others.
 BETWEEN = {"causal_conv1d_forward", "mamba_scan_forward", "mamba2_scan_forward"}
@@ -45,10 +45,8 @@ def rebound(route: Route, function: Any, **more: Any) -> Rebound:
             more[name] = partial(SCANS[name], route, function_in(theirs[name]))
         elif name in _WHOLE_LAYERS:
             more[name] = _nothing
-        elif name == "apply_rotary_pos_emb" and _blocks.is_plain_rotation(
-            function_in(theirs[name])
-        ):
-            more[name] = partial(_blocks.rotation, route, function_in(theirs[name]))
+        elif name == "apply_rotary_pos_emb" and blocks.is_plain_rotation(function_in(theirs[name])):
+            more[name] = partial(blocks.rotation, route, function_in(theirs[name]))
     return Rebound(function, more)
 
 

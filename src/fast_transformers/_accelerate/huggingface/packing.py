@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from ..._masks.pattern import sequence_starts
-from ..._routes.route import Route
 from ..._support.names import by_name, names_in
 from ..._support.torch_internals.tracing import constant_when_compiling
 from ..._support.values import require
-from ._masks import allowed_by, if_packed, marked_starts, starts_of
-from ._mixers import is_mixer
-from ._scans import packing
+from ..routes.route import Route
+from .masks import allowed_by, if_packed, marked_starts, starts_of
+from .mixers import is_mixer
+from .scans import packing
 
 _LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"}
 _SEPARABLE = _LAYER_TYPES | {"full_attention", "sliding_attention", "moe", "mlp"}

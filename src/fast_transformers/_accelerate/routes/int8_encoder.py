@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from .._layers.quantized_weight import Int8Weight
+from ..._layers.quantized_weight import Int8Weight
 from .watch import Unwatched
 
 

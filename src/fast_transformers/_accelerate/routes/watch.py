@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._support.torch_internals.checkpoints import Lookout
-from .._support.torch_internals.modes import UnderlyingMode, function_modes
-from .._support.torch_internals.tracing import inside_compiled_call, never_starts_a_graph
-from ..functional import dense
-from ..functional.sdpa import is_causal_bias, scaled_dot_product_attention
+from ..._support.torch_internals.checkpoints import Lookout
+from ..._support.torch_internals.modes import UnderlyingMode, function_modes
+from ..._support.torch_internals.tracing import inside_compiled_call, never_starts_a_graph
+from ...functional import dense
+from ...functional.sdpa import is_causal_bias, scaled_dot_product_attention
+from ..padding import Followed, start
 from .limits import attention_obstacle, obstacle
-from .padding import Followed, start
 from .rebound import Rebound
 from .route import Route
 

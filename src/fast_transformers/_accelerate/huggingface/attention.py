@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..._routes.first_pass import FirstPass
-from ..._routes.limits import attention_obstacle
-from ..._routes.padding import attend
-from ..._routes.watch import Unwatched, under
 from ..._support.copies import own_copy
 from ..._support.names import names_in
 from ..._support.private_names import private
 from ..._support.torch_internals.modules import has_global_hooks, has_hooks
 from ..._support.torch_internals.tensors import recorded
-from ._table import INTERFACE, rebound
+from ..padding import attend
+from ..routes.first_pass import FirstPass
+from ..routes.limits import attention_obstacle
+from ..routes.watch import Unwatched, under
+from .table import INTERFACE, rebound
 
 _collector = private(
     "transformers.utils.output_capturing:_active_collector",

@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from ..._layers.quantized import Quantized
-from ..._routes.adapters import Lora, is_lora
-from ..._routes.route import Route, Routes, put_back
+from ..routes.adapters import Lora, is_lora
+from ..routes.route import Route, Routes, put_back
 
 _Place = tuple[dict[str, Any], str, Any]  # A dictionary, a key, and what it held.
 

@@ -15,8 +15,8 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from .._support.torch_internals import checkpoints
-from .._support.torch_internals.backward import (
+from ..._support.torch_internals import checkpoints
+from ..._support.torch_internals.backward import (
     current_node,
     in_checkpoint,
     in_function,

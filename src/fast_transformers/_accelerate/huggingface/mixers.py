@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._routes.first_pass import FirstPass
-from ..._routes.route import is_patched
-from ..._routes.watch import Unwatched
 from ..._support.names import by_name, names_in
 from ..._support.torch_internals.tracing import constant_when_compiling
-from ._masks import marked_starts
-from ._scans import packing
-from ._table import BETWEEN, SCANS, rebound
+from ..routes.first_pass import FirstPass
+from ..routes.route import is_patched
+from ..routes.watch import Unwatched
+from .masks import marked_starts
+from .scans import packing
+from .table import BETWEEN, SCANS, rebound
 
 
 def is_mixer(layer: nn.Module) -> bool:
