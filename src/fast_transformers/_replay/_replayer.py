@@ -56,8 +56,13 @@ class Replayer:
         code: Callable[[list[Tensor]], Any],
         inputs: list[Tensor],
         weights: Sequence[Tensor] = (),
+        loose: Sequence[Tensor] = (),
     ) -> Any:
-        """code(inputs), or None if the caller has to run it. It may read no tensors but these."""
+        """code(inputs), or None if the caller has to run it. It may read no tensors but these.
+
+        A `loose` tensor is one that it only hands to kernels, whole and without looking at it. So
+        its sizes and strides may be any in each call, though not 0. `key` must fix its dtype.
+        """
         if (slot := self._slots.get(key)) is None:
             if len(self._slots) >= _MOST_KEYS:
                 self._slots = {}
@@ -67,11 +72,11 @@ class Replayer:
             return None
         if (recording := slot.recording) is not None and recording.fits(inputs):
             slot.attempts = 0
-            return recording.replay(inputs)
+            return recording.replay(inputs, loose)
         if is_profiling():  # Kernels then go through torch's dispatcher.
             return None
         slot.attempts += 1
         if slot.attempts > _FREE_ATTEMPTS:
             slot.pause = min(2**slot.attempts, _LONGEST_PAUSE)
-        result, slot.recording = record(code, inputs, weights)
+        result, slot.recording = record(code, inputs, weights, loose)
         return result
