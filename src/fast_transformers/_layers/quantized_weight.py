@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from .._support.torch_functions import QUESTIONS, names, writes
 from .._support.torch_internals.exporting import as_constant, in_onnx_export
 from .._support.torch_internals.modes import as_plain_tensors, map_instances
 from .._support.torch_internals.tensors import without_memory
@@ -17,12 +18,8 @@ from ..functional.dense import activate
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 _ENTRIES_AT_ONCE = 1 << 20  # Unpacking takes several times the memory of its result.
-_QUESTIONS = """size dim ndimension numel nelement stride storage_offset is_contiguous get_device
-    is_floating_point is_complex is_inference is_conj is_neg _is_view untyped_storage
-    __len__ __hash__ __dir__"""
-_METADATA = frozenset(_QUESTIONS.split())
-_VIEWS = frozenset("data T mT H mH real".split())  # The properties that are no metadata.
-_WRITES = frozenset("__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __ipow__".split())
+_METADATA = QUESTIONS | names("_is_view untyped_storage __hash__ __dir__")
+_VIEWS = names("data T mT H mH real")  # The properties that are no metadata.
 
 
 def refuse(what: str) -> NoReturn:
@@ -50,8 +47,7 @@ class Frozen(Tensor):
                 refuse("give its weight a gradient")
             with as_plain_tensors():
                 return func(*args, **kwargs)
-        writes = name in (*_WRITES, "__set__") or (name.endswith("_") and not name.endswith("__"))
-        target = kwargs.get("out", (*args, *kwargs.values())[0] if writes else None)
+        target = kwargs.get("out", (*args, *kwargs.values())[0] if writes(name) else None)
         map_instances(Frozen, lambda _: refuse("have its weight changed"), target)
         made: list[Tensor] = []
 

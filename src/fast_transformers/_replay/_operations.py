@@ -6,28 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._support.torch_functions import QUESTIONS, names
+
 #: Given a new view and the tensor that it is of (None for a constant), returns that view.
 Like = Callable[[Tensor, Tensor | None], Tensor]
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 #: These read no values. `__get__` is any property.
-METADATA = _names(
-    """__get__ __len__ dim size stride numel data_ptr storage_offset element_size is_contiguous
-    is_floating_point is_inference is_neg _is_zerotensor"""
-)
-VIEWS = _names(
+METADATA = QUESTIONS | names("__get__ data_ptr element_size _is_zerotensor")
+VIEWS = names(
     """__get__ __getitem__ view view_as unflatten squeeze unsqueeze transpose permute t expand
     narrow select split split_with_sizes chunk unbind detach"""
 )
 #: These give a view where they can.
-COPIES = _names("reshape flatten contiguous clone to float type_as")
+COPIES = names("reshape flatten contiguous clone to float type_as")
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16
-_UNARY = {name: name for name in _names("exp log sqrt tanh sigmoid softplus silu")}
+_UNARY = {name: name for name in names("exp log sqrt tanh sigmoid softplus silu")}
 _UNARY["log_sigmoid"] = "logsigm"
 _BINARY = {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "truediv": "div"}
 _REVERSED = {"radd": "add", "rsub": "sub", "rmul": "mul", "rdiv": "div", "rtruediv": "div"}
