@@ -1,7 +1,7 @@
 """Which keys each query may see, as structure, and how to find that in a mask's values."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -37,6 +37,19 @@ class Pattern(NamedTuple):
             sequence = self.starts.cumsum(1)[:, None, None]
             allowed = allowed & (sequence.mT == sequence)
         return allowed
+
+
+@overload
+def combined(first: Tensor | None, second: Tensor) -> Tensor: ...
+@overload
+def combined(first: Tensor | None, second: Tensor | None) -> Tensor | None: ...
+def combined(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """One mask that does what both do. Each is bool (True may attend), a bias, or None."""
+    if first is None or second is None:
+        return second if first is None else first
+    if first.dtype == torch.bool:
+        return first & second if second.dtype == torch.bool else second.where(first, -torch.inf)
+    return first.where(second, -torch.inf) if second.dtype == torch.bool else first + second
 
 
 def split_mask(mask: Tensor, keys: int) -> tuple[Tensor | None, Tensor | None]:

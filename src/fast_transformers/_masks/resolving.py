@@ -11,6 +11,7 @@ from .._support.values import MaskError, can_read, require
 from ..masking import BaseMask
 from .lengths import padding_and_bias, pads_nothing
 from .objects import MaskLike, is_unspecified, read, without_bias
+from .pattern import combined
 from .reading import Reading
 
 #: The biases that a type can add to its scores: any, one per key from key_lengths, or none.
@@ -60,11 +61,7 @@ def resolve_masks(
                 "Pass a TriangularCausalMask or None. For padding, use length_mask.",
             )
     if key_bias is not None:
-        key_bias = key_bias[:, None, None]
-        if mask is None:
-            mask = key_bias
-        else:
-            mask = key_bias.where(mask, -torch.inf) if mask.dtype == torch.bool else mask + key_bias
+        mask = combined(mask, key_bias[:, None, None])
     return Masks(causal, key_mask, mask)
 
 

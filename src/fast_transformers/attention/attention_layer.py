@@ -7,6 +7,7 @@ from .._layers.dense import project
 from .._layers.projections import Projections, check_can_be_causal
 from .._masks.lengths import padding_and_bias
 from .._masks.objects import MaskLike, mask_or_all, mask_or_unspecified
+from .._masks.pattern import combined
 from .._masks.resolving import resolve_masks
 from ..events import QKVEvent
 from ..functional.checks import checked_cu_seqlens, same_batch
@@ -130,5 +131,4 @@ def _made_causal(mask: BaseMask, q: Tensor, k: Tensor) -> BaseMask:
     if pattern is None:
         return TriangularCausalMask(length, device=q.device)
     earlier = torch.ones(length, length, dtype=torch.bool, device=q.device).tril()
-    both = pattern.where(earlier, -torch.inf) if pattern.is_floating_point() else pattern & earlier
-    return mask_or_unspecified(both, "attn_mask", q, k)
+    return mask_or_unspecified(combined(pattern, earlier), "attn_mask", q, k)

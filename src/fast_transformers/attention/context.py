@@ -15,7 +15,7 @@ from ..functional.convolution import short_convolution
 from ..functional.global_tokens import first_tokens, merged
 from ..functional.padding import without_padding
 from ..functional.rotary import token_positions
-from ..functional.softmax import gathered_with_lse, softmax_weights
+from ..functional.softmax import gathered_attention, softmax_weights
 from ..functional.weights import weighted_values
 
 #: Given (N, H, L, S) weights and a function that lays them out for listeners, the weights to use.
@@ -161,7 +161,8 @@ class Context:
         groups, indices = (
             x.unsqueeze(1).expand(-1, q.shape[2], *x.shape[1:]) for x in (owners, places)
         )
-        return gathered_with_lse(q, k, v, groups, indices, **self._masks._asdict(), **options)
+        options |= self._masks._asdict()
+        return gathered_attention(q, k, v, groups, indices, return_lse=True, **options)
 
     def _softmax(
         self,

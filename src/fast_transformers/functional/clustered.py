@@ -114,7 +114,7 @@ def top_clustered_attention(
     means, _ = fold_scale(means, scale)
     q, scale = fold_scale(q, scale)
     top = top_keys(means, k, min(topk, k.shape[1]), key_mask=key_mask, mask=bias, scale=scale)
-    exact = gathered_attention(
+    exact: Tensor = gathered_attention(
         q,
         k,
         v,

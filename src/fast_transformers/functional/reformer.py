@@ -71,7 +71,7 @@ def reformer_attention(
         hashed = k.detach().where(seen.mT[..., None], 0)
 
     def one_round() -> Tensor:
-        return gathered_attention(
+        y: Tensor = gathered_attention(
             q,
             k,
             v,
@@ -83,6 +83,7 @@ def reformer_attention(
             scale=factor,
             dropout=dropout,
         )
+        return y
 
     mean = one_round().to(wide) / rounds
     for _ in range(rounds - 1):

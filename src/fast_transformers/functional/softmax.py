@@ -79,6 +79,7 @@ def _call(
         mask=mask,
         sinks=sinks,
         alibi=checks.checked_alibi(alibi, q),
+        distance_bias=None,
         key_mask=checks.checked_key_mask(key_mask, k),
         cu_seqlens=checks.checked_cu_seqlens(cu_seqlens, q, k),
         groups=None,
@@ -97,7 +98,10 @@ def _call(
 
 
 def _with_distance_bias(call: calls.Softmax, table: Tensor, offset: int) -> calls.Softmax:
+    """No kernel has the table's gradient, nor takes it on a GPU. There it joins the mask."""
     table = checks.checked_distance_bias(table, call.q)
+    if table.is_cpu and not recorded(table):
+        return call._replace(distance_bias=table, offset=_near(offset))
     radius, device = table.shape[1] // 2, table.device
     queries = torch.arange(call.q.shape[1], device=device) + _near(offset)
     distances = torch.arange(call.k.shape[1], device=device) - queries[:, None]
@@ -233,42 +237,23 @@ def gathered_attention(
     mask: Tensor | None = None,
     self_bias: float = 0.0,
     scale: float | None = None,
-    dropout: float = 0.0,
-) -> Tensor:
+    **options: Any,
+) -> Any:
     """Softmax attention of each query over the keys listed for its group.
 
     `groups` (N,H,L) names a row of `indices` (N,H,C,K), which holds key positions, or -1. A query
-    whose group is outside 0..C−1 gives 0. `self_bias` is added to the score where j = i.
+    whose group is outside 0..C−1 gives 0. `self_bias` is added to the score where j = i. The
+    `options` are dropout, softcap and return_lse, and the result is as for `softmax_attention`.
     """
-    call = _call(q, k, v, _reach(causal, None, 0), key_mask, mask, scale, dropout)
-    return _gathered(call._replace(self_bias=float(self_bias)), groups, indices)[0]
-
-
-def gathered_with_lse(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    groups: Tensor,
-    indices: Tensor,
-    *,
-    causal: bool,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:
-    """`gathered_attention` and its lse. It also takes `softcap`."""
-    return _gathered(
-        _call(q, k, v, _reach(causal, None, 0), return_lse=True, **options), groups, indices
-    )
-
-
-def _gathered(call: calls.Softmax, groups: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    q = call.q
-    batch, length, heads, _ = q.shape
+    call = _call(q, k, v, _reach(causal, None, 0), key_mask, mask, scale, **options)
+    batch, length, heads, _ = call.q.shape
     checks.check_tensor("groups", groups, (torch.int64,), q)
     checks.check_tensor("indices", indices, (torch.int64,), q)
     checks.check_shape("groups", groups, "(N, H, L)", (batch, heads, length))
     if indices.dim() != 4 or indices.shape[:2] != (batch, heads):
         raise ValueError(f"indices is {tuple(indices.shape)}, not ({batch}, {heads}, C, K).")
-    return _attend(call._replace(groups=groups, indices=indices))
+    output, lse = _attend(call._replace(groups=groups, indices=indices, self_bias=float(self_bias)))
+    return (output, lse) if call.return_lse else output
 
 
 def softmax_weights(

@@ -19,7 +19,8 @@ def topk_attention(
     top = top_keys(q, k, topk, scale=scale, **masks)
     own_list = torch.arange(q.shape[1], device=q.device).expand(top.shape[:3])
     bias = _bias(masks["mask"])  # Only allowed keys are listed, so the other masks are spent.
-    return gathered_attention(q, k, v, own_list, top, mask=bias, scale=scale, dropout=dropout)
+    y: Tensor = gathered_attention(q, k, v, own_list, top, mask=bias, scale=scale, dropout=dropout)
+    return y
 
 
 def topk_weights(q: Tensor, k: Tensor, *, topk: int, scale: float | None, **masks: Any) -> Tensor:

@@ -8,7 +8,6 @@ import torch
 from oracles import random_qkv
 
 from fast_transformers import use_backend
-from fast_transformers.backends import softmax_rows
 from fast_transformers.functional import softmax_attention
 from fast_transformers.functional.softmax import softmax_weights
 
@@ -55,16 +54,6 @@ def test_weights_times_values_is_the_output():
     options = {x: OPTIONS[x] for x in ("softcap", "sinks", "alibi")} | {"offset": 3}
     averaged = torch.einsum("nhls,nshd->nlhd", softmax_weights(q, k, **options), v)
     torch.testing.assert_close(averaged, softmax_attention(q, k, v, **options))
-
-
-def test_the_gradient_of_sinks_that_kernels_share():
-    sinks = OPTIONS["sinks"].clone().requires_grad_()
-    inputs = random_qkv(2, 9, 9, 4, 2, 4, 4)
-    y, lse = softmax_attention(**inputs, causal=True, offset=-2, sinks=sinks, return_lse=True)
-    dy, d_lse = torch.randn_like(y), torch.randn_like(lse)
-    peak, total = lse.nan_to_num(neginf=0).mT, lse.isfinite().float().mT
-    found = softmax_rows.sink_gradient(sinks, peak, total, softmax_rows.row_means(y, dy, d_lse))
-    torch.testing.assert_close(found, torch.autograd.grad((y, lse), sinks, (dy, d_lse))[0])
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,17 @@ from torch.nn.functional import pad
 from ..._support.autocast import without_autocast
 from ..._support.torch_internals.tracing import exporting_onnx
 from ..calls import Softmax, accumulation_dtype, or_zeros
-from ..softmax_rows import log_sum_exp
 from ..tiles import Tiles, tilings, untiled
 from ._autograd import differentiate, flagged, pull_back
 from ._blocks import Block, blocks, whole
 from ._scores import Keys, block_scores
+
+
+def _log_sum_exp(peak: Tensor, total: Tensor) -> Tensor:
+    """Contiguous (N,L,H) from the results (N,H,L); −∞ in an empty row."""
+    empty = total == 0
+    lse = torch.where(empty, -torch.inf, peak + torch.where(empty, 1, total).log())
+    return lse.mT.contiguous()
 
 
 def _exponentials(scores: Tensor, call: Softmax) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,7 +54,7 @@ def _attend(call: Softmax, block: Block, origins: Tensor | None) -> list[Tensor]
     exponentials, peak, total = _exponentials(keys.scores(), call)
     output = keys.average(exponentials, origins) / torch.where(total == 0, 1, total)
     peak, total = peak[..., 0], total[..., 0]
-    lse = log_sum_exp(peak, total) if call.return_lse else total.detach().mT  # Then unused.
+    lse = _log_sum_exp(peak, total) if call.return_lse else total.detach().mT  # Then unused.
     return [output.transpose(1, 2), lse, peak.detach().mT, total.detach().mT]
 
 
