@@ -16,6 +16,7 @@ def adapted(name: str, precision: str) -> Any:
 
     from fast_transformers import quantize
 
+    transformers.logging.disable_progress_bar()
     dtype = "float32" if precision == "int8" else precision
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     if precision == "int8":

@@ -13,12 +13,14 @@ from typing import Any
 
 import torch
 import transformers
+from lora import SMOLLM2_360M, TOKENS, adapted, optimizer_for, step
 from machine import print_table
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, cross_entropy
+from torch.nn.functional import cosine_similarity, cross_entropy, kl_div
+from torch.nn.utils import parameters_to_vector
 from works import SMOLLM2, xquad
 
-from fast_transformers import quantize, swap_attention
+from fast_transformers import accelerate, quantize, swap_attention
 from fast_transformers.models import LanguageModel
 from fast_transformers.models._readers import _empty_int8_state
 from fast_transformers.utils import to_recurrent
@@ -26,6 +28,14 @@ from fast_transformers.utils import to_recurrent
 Lines = Iterator[list[str]]
 START, LENGTH = 400_000, 8192  # In characters, and in tokens.
 STREAMING = {"local_context": 4096, "global_tokens": 4}
+PREDICTORS = [
+    "openai-community/gpt2",
+    "distilbert/distilgpt2",
+    SMOLLM2,
+    SMOLLM2_360M,
+    "google/flan-t5-small",
+    "openai/whisper-tiny",
+]
 TYPES: list[tuple[str, dict[str, int]]] = [
     ("full", {}),
     *(("block-sparse", {"n_blocks": n}) for n in (32, 20, 8)),
@@ -188,10 +198,77 @@ def int8_answers(args: Any) -> Lines:
     yield ["DistilBERT on XQuAD", f"F1 {floats:.2f} in float32, {rounded:.2f} in int8"]
 
 
-PARTS = {
-    x.__name__: x
-    for x in (types, pass_key, stream, int8_language_model, int8_embeddings, int8_answers)
-}
+def _tokens(args: Any, name: str, start: int, count: int) -> Tensor:
+    text = args.text.read_text(encoding="utf-8")[start : start + 8 * count]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return torch.tensor(tokenizer.encode(text, verbose=False)[:count])
+
+
+def _prediction_inputs(args: Any, name: str) -> tuple[Any, list[dict[str, Tensor]]]:
+    """The class of a model, and four pieces of 256 tokens as it takes them."""
+    pieces = _tokens(args, name, START, 1024).view(4, 1, -1)
+    if "t5" in name:
+        inputs = [{"input_ids": x, "labels": x.roll(-128, 1)} for x in pieces]
+        return transformers.AutoModelForSeq2SeqLM, inputs
+    if "whisper" not in name:
+        return transformers.AutoModelForCausalLM, [{"input_ids": x} for x in pieces]
+    sound = 0.05 * torch.randn(4, 160_000, generator=torch.Generator().manual_seed(0))
+    extract = transformers.AutoFeatureExtractor.from_pretrained(name)
+    heard = extract(list(sound.numpy()), sampling_rate=16_000, return_tensors="pt").input_features
+    pairs = zip(heard.split(1), pieces, strict=True)
+    inputs = [{"input_features": x, "decoder_input_ids": y} for x, y in pairs]
+    return transformers.AutoModelForSpeechSeq2Seq, inputs
+
+
+def int8_predictions(args: Any) -> Lines:
+    """The KL divergence from float32. Whisper's decoder reads the text, while it hears noise."""
+    for name in PREDICTORS:
+        kind, inputs = _prediction_inputs(args, name)
+        model = kind.from_pretrained(name, dtype=torch.float32)
+        floats = torch.cat([model(**x).logits[0] for x in inputs]).log_softmax(1)
+        quantize(model)
+        rounded = torch.cat([model(**x).logits[0] for x in inputs]).log_softmax(1)
+        divergence = kl_div(rounded, floats, reduction="batchmean", log_target=True)
+        yield [f"{name.partition('/')[2]}, int8", f"KL divergence {divergence:.4f} a token"]
+
+
+def lora_gradients(args: Any) -> Lines:
+    """The first step's, on three pieces of the text."""
+    pieces, found = _tokens(args, SMOLLM2_360M, START, 3 * TOKENS).view(3, 1, -1), []
+    for precision in "float32", "int8":
+        model = adapted(SMOLLM2_360M, precision)
+        trained = [x for x in model.parameters() if x.requires_grad]
+        with torch.enable_grad():
+            each = (torch.autograd.grad(model(x, labels=x).loss, trained) for x in pieces)
+            found.append(torch.stack([parameters_to_vector(x).double() for x in each]))
+    cosines = ", ".join(f"{x:.4f}" for x in cosine_similarity(*found))
+    yield ["SmolLM2-360M, the adapters' gradients in int8", f"cosines {cosines} with float32's"]
+
+
+def lora_training(args: Any) -> Lines:
+    """100 steps from the start of the text. The loss is that on 16 later pieces."""
+    lessons = _tokens(args, SMOLLM2, 0, 100 * TOKENS).view(100, 1, -1)
+    held_out = _tokens(args, SMOLLM2, START, 16 * TOKENS).view(16, 1, -1)
+
+    def loss(model: Any) -> Tensor:
+        return torch.stack([model(x, labels=x).loss for x in held_out]).mean()
+
+    for precision in "float32", "int8":
+        model = adapted(SMOLLM2, precision)
+        if precision == "float32":  # That changes nothing but the time.
+            accelerate(model)
+        before, optimizer = loss(model), optimizer_for(model)
+        with torch.enable_grad():
+            for tokens in lessons:
+                step(model, optimizer, tokens)
+        yield [
+            f"SmolLM2, LoRA in {precision}",
+            f"held-out loss {before:.4f}, then {loss(model):.4f}",
+        ]
+
+
+_INT8 = int8_language_model, int8_embeddings, int8_answers, int8_predictions
+PARTS = {x.__name__: x for x in (types, pass_key, stream, *_INT8, lora_gradients, lora_training)}
 
 
 def main() -> None:
