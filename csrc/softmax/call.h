@@ -19,7 +19,7 @@ struct Span {
 // softcap of 0 is none.
 struct SoftmaxCall {
   FT_FIELDS(
-  Tensor q, k, v, mask, sinks, alibi, key_mask, cu_seqlens, groups, indices;
+  Tensor q, k, v, mask, sinks, alibi, distance_bias, key_mask, cu_seqlens, groups, indices;
   Index seed, first, last, offset, dropout_threshold;
   double scale, softcap, dropout_gain, self_bias;
   Index threads;

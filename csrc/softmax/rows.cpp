@@ -58,11 +58,13 @@ bool RowAttention::read_mask(const KeyTile& keys) {
 void RowAttention::apply_rule(const KeyTile& keys) {
   for (Index row = 0; row < count_; ++row) {
     const ScoreRule rule(call_, heads_[row]);
+    const DistanceBias bias(call_, heads_[row]);
     const PlaceVector query = PlaceVector::of(places_, row);
     for (Index j = 0; j < keys.count; j += kLanes) {
       const Ints key = load<Ints>(keys.positions + j);
       Vec score = load(scores_[row] + j);
       if (call_.softcap) score = rule.capped(score);
+      if (call_.distance_bias) score += bias.between(query.position, key);
       score = rule.biased(score, query, key);
       if (call_.mask) score = rule.masked(score, load(bias_[row] + j));
       store(scores_[row] + j, rule.within_reach(score, query, key));
@@ -83,7 +85,7 @@ void RowAttention::hide_values(const KeyTile& keys) {
     for (; hidden; hidden &= hidden - 1) {
       const Index lane = __builtin_ctz(hidden), j = start + lane;
       if (seen >> lane & 1) {
-        keys.rows_of(call_.v).read(keys.positions[j], spare_row_);
+        keys.rows_of(call_.v, j).read(keys.positions[j], spare_row_);
         if (is_finite(spare_row_, call_.value_width())) continue;
         for (Index row = 0; row < count_; ++row) {
           if (scores_[row][j] != -kInfinity) scores_[row][j] = kNan;
@@ -134,7 +136,8 @@ FT_INLINE void RowAttention::exponentiate(Index row, const KeyTile& keys) {
 
 // The values are fetched while the keys are used, and the next keys while the values are.
 void RowAttention::meet(KeyTile keys) {
-  const bool plain = !call_.mask && !call_.softcap && !ScoreRule::has_biases(call_);
+  const bool plain =
+      !call_.mask && !call_.softcap && !call_.distance_bias && !ScoreRule::has_biases(call_);
   const auto advance = [&] {
     while (keys.next() && call_.mask && !read_mask(keys)) {
     }
@@ -187,14 +190,15 @@ void RowAttention::close(RunningSums* running) {
 
 // A unit is up to kMostRows rows of one key head. A task takes it through one piece of the keys,
 // and the task that finishes last merges the pieces, in their order.
-void decode(const SoftmaxForward& call) {
+void decode(const SoftmaxForward& call, const Tensor* owners) {
   const Index group = call.group(), rows = call.length() * group;
   const Index unit_rows = std::min(rows, RowAttention::kMostRows);
   const Index units_per_head = ceil_div(rows, unit_rows);
   const Index units_per_sample = call.key_heads() * units_per_head;
   const Index units = call.batch() * units_per_sample;
 
-  const QueryBlock all_queries{0, 0, call.length(), call.sequence(0), 0};
+  QueryBlock all_queries{0, 0, call.length(), call.sequence(0), 0};
+  all_queries.owners = owners;
   const Span keys = all_queries.reach(call);
   const Index pieces = std::clamp<Index>(keys.size() / kShortestPiece, 1, kMostPieces);
   const Index piece_size = ceil_div(keys.size(), pieces * kTile) * kTile;

@@ -34,6 +34,24 @@ unsigned Scores::read_mask(const QueryTile& queries, const KeyTile& keys, const 
   return MaskSummary::kMixed;
 }
 
+void Scores::add_distance_bias(const QueryTile& queries, const KeyTile& keys, const Patch& patch) {
+  const DistanceBias bias(call_, keys.block().h);
+  const Matrix own = from(0, patch.lane);
+  const int32_t *query = queries.positions + patch.lane, *key = keys.positions + patch.key;
+  if (keys.block().listed || !keys.is_consecutive(patch.key, patch.key + patch.keys)) {
+    return fill(own, patch.keys, patch.lanes, [=](Index j, Index i) {
+      return load(own[j] + i) + bias.between(load<Ints>(query + i), Ints{} + key[j]);
+    });
+  }
+  // Each diagonal has one distance, so a key's biases are a run of this line.
+  float line[2 * kTile];
+  const Index last = patch.keys - 1;
+  for (Index i = 0; i < last + patch.lanes; ++i) line[i] = bias.between(*query + i, key[last]);
+  fill(own, patch.keys, patch.lanes, [own, run = line + last](Index j, Index i) {
+    return load(own[j] + i) + load(run + i - j);
+  });
+}
+
 bool Scores::compute(const QueryTile& queries, const KeyTile& keys, Matrix key_rows,
                      const Patch& patch, Matrix cap_slopes) {
   const unsigned flags = call_.mask ? read_mask(queries, keys, patch) : +MaskSummary::kAllows;
@@ -56,6 +74,7 @@ bool Scores::compute(const QueryTile& queries, const KeyTile& keys, Matrix key_r
     fill(cap_slopes.from(0, patch.lane), patch.keys, patch.lanes,
          [=](Index j, Index i) { return rule.slope_of_cap(load(own[j] + i)); });
   }
+  if (call_.distance_bias) add_distance_bias(queries, keys, patch);
 
   const bool masked = flags & MaskSummary::kAlters, biased = ScoreRule::has_biases(call_);
   if (!masked && !biased && !patch.ragged) return true;

@@ -23,6 +23,29 @@ struct PlaceVector {
   }
 };
 
+// One head's row of `distance_bias`.
+class DistanceBias {
+  const float* middle_;
+  Index radius_, stride_, offset_;
+
+ public:
+  DistanceBias(const SoftmaxCall& call, Index h)
+      : radius_(call.distance_bias.size[1] / 2),
+        stride_(call.distance_bias.stride[1]),
+        offset_(call.offset) {
+    middle_ = call.distance_bias ? &call.distance_bias.at<float>(h, radius_) : nullptr;
+  }
+
+  FT_INLINE float between(Index query, Index key) const {
+    return middle_[std::clamp(key - query - offset_, -radius_, radius_) * stride_];
+  }
+  FT_INLINE Vec between(Ints queries, Ints keys) const {
+    alignas(64) float biases[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) biases[lane] = between(queries[lane], keys[lane]);
+    return load(biases);
+  }
+};
+
 // The steps from a scaled product to a score, in their order, for one head.
 class ScoreRule {
   // Beyond these, a cap or its inverse would push scores out of range, and changes nothing more.
@@ -74,6 +97,7 @@ class Scores : public Buffer {
   Buffer mask_rows_, bias_;
 
   unsigned read_mask(const QueryTile& queries, const KeyTile& keys, const Patch& patch);
+  void add_distance_bias(const QueryTile& queries, const KeyTile& keys, const Patch& patch);
 
  public:
   explicit Scores(const SoftmaxCall& call);

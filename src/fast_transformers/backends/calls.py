@@ -2,7 +2,8 @@
 
 Shapes and dtypes are checked before a call is made. What depends on the values of a tensor is
 checked by its `validate`, inside the operator, where a compiler does not look. A call with
-`unread` flags the inputs that the needed gradients do not read. Those and its results are not kept.
+`unread` flags the inputs that the needed gradients do not read. Those are not kept, nor are the
+results that carry gradients.
 
 N batch, L queries, S keys, H query heads, G key heads (G divides H), E key width, D value width.
 Inputs have any strides; results are contiguous. "Wide" is float32, or float64 for float64 input.
@@ -67,7 +68,8 @@ def _given(call: Any, *names: str) -> set[str]:
 class Softmax(NamedTuple):
     """Softmax over the keys that every given restriction allows.
 
-    A score is softcap · tanh(scale · q·k / softcap) + mask + self_bias − alibi · |i + offset − j|.
+    A score is softcap · tanh(scale · q·k / softcap) + mask + self_bias − alibi · |i + offset − j|
+    + distance_bias[h, R + clamp(j − i − offset, −R, R)].
     A sink is one more score in each row, which is neither capped nor dropped, and has no value.
 
     Results, of which the first two carry gradients:
@@ -85,6 +87,7 @@ class Softmax(NamedTuple):
     mask: Tensor | None  # 4-D, broadcasts to (N,H,L,S); bool, or wide and added to the scores
     sinks: Tensor | None  # wide (H,), contiguous; −∞ is no sink
     alibi: Tensor | None  # wide (H,), contiguous; it has no gradient
+    distance_bias: Tensor | None  # wide (H,2R+1); it has no gradient
     key_mask: Tensor | None  # bool (N,S)
     cu_seqlens: Tensor | None  # int64; N = 1 and L = S
     groups: Tensor | None  # int64 (N,H,L): the row of `indices` that lists a query's keys
@@ -97,7 +100,7 @@ class Softmax(NamedTuple):
     dropout: float
     self_bias: float  # added to the score where j = i
     softcap: float | None = None  # positive and finite
-    offset: int = 0  # for `alibi` alone: `first` and `last` include it already
+    offset: int = 0  # for those two biases alone: `first` and `last` include it already
     return_lse: bool = False
     # A hint that a backward pass will follow on a CPU in half precision. The native one needs the
     # output before rounding, and without it runs the forward pass again.
@@ -112,7 +115,8 @@ class Softmax(NamedTuple):
 
     def needs(self) -> set[str]:
         """What it asks for beyond plain or causal attention. A back end must declare each."""
-        needs = _given(self, "mask", "key_mask", "cu_seqlens", "softcap", "sinks", "alibi")
+        needs = _given(self, "mask", "key_mask", "cu_seqlens", "softcap", "sinks")
+        needs |= _given(self, "alibi", "distance_bias")
         if self.first is not None:
             needs.add("window")
         if self.indices is not None or self.self_bias:
@@ -241,6 +245,7 @@ class TopKeys(NamedTuple):
             mask=self.mask,
             sinks=None,
             alibi=None,
+            distance_bias=None,
             key_mask=self.key_mask,
             cu_seqlens=None,
             groups=None,
@@ -391,6 +396,48 @@ class Int8Linear(NamedTuple):
 
     def empty_results(self) -> tuple[Tensor, ...]:
         return _empty_activated(self.x, self.outputs, self.activation)
+
+
+class Int8Adapted(NamedTuple):
+    """Results: Int8Linear + thin · upᵀ, and thin = scale · x downᵀ, which has no gradient.
+
+    As one call, it adds to each wide product in place, while that is still in a cache.
+    """
+
+    x: Tensor  # (..., inputs)
+    bias: Tensor | None  # As in Int8Linear.
+    down: Tensor  # (rank, inputs), in the dtype of x
+    up: Tensor  # (outputs, rank), likewise
+    packed: Tensor
+    scale: float
+
+    @property
+    def base(self) -> Int8Linear:
+        return Int8Linear(self.x, self.bias, self.packed, self.up.shape[0], "none")
+
+    def unread(self, needed: Sequence[bool]) -> tuple[bool, ...]:
+        return False, True
+
+    def results(self, backend: Any) -> tuple[Tensor, ...]:
+        """The forward pass, from a back end's `int8_linear`, `linear` and `add_product`."""
+        thin = backend.linear(Linear(self.x, self.down, None))[0] * self.scale
+        return backend.add_product(backend.int8_linear(self.base)[0], thin, self.up), thin
+
+    def gradients(
+        self, backend: Any, thin: Tensor, given: Sequence[Tensor], needed: Sequence[bool]
+    ) -> list[Tensor]:
+        found: list[Tensor] = backend.int8_linear_backward(self.base, (), given, needed)
+        of_thin = backend.linear(Linear(given[0], self.up.t(), None))[0].mul_(self.scale)
+        if needed[0]:
+            found[0] = backend.add_product(found[0], of_thin, self.down.t())
+        for pair in compress([(of_thin, self.x), (given[0], thin)], needed[2:]):
+            left, right = (x.reshape(-1, x.shape[-1]).t() for x in pair)
+            found += backend.linear(Linear(left, right, None))
+        return found
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        thin = self.x.new_empty(*self.x.shape[:-1], self.down.shape[0])
+        return *self.base.empty_results(), thin
 
 
 class Activate(NamedTuple):

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..._support import memory
+from ..._support.torch_internals.tracing import profiled
 from ..calls import Softmax, or_zeros
 from . import _library
 
 SERVES = {"mask", "key_mask", "cu_seqlens", "window", "gathered keys", "dropout"}
-SERVES |= {"softcap", "sinks", "alibi", "return_lse"}
+SERVES |= {"softcap", "sinks", "alibi", "distance_bias", "return_lse"}
 _NO_LIMIT = 1 << 60
 
 
@@ -35,6 +36,7 @@ def softmax_fields(call: Softmax, paired: bool = False) -> dict[str, Any]:
         "mask": _expanded(call.mask, call),
         "sinks": call.sinks,
         "alibi": call.alibi,
+        "distance_bias": call.distance_bias,
         "key_mask": call.key_mask,
         "cu_seqlens": None if call.cu_seqlens is None else call.cu_seqlens.contiguous(),
         "groups": call.groups,
@@ -62,14 +64,17 @@ def _gains_by_pairs(build: _library.Build) -> bool:
     return build.has_pair_dots and (build.has_matrix_unit or not _library.is_intel())
 
 
-def softmax(call: Softmax) -> tuple[Tensor, ...]:
-    build = _library.active()
-    results = output, lse, peak, total, wide = call.empty_results()
+def _is_paired(call: Softmax, build: _library.Build) -> bool:
     paired = call.k.dtype == torch.bfloat16 and call.q.shape[3] % 2 == 0 and _gains_by_pairs(build)
     paired = paired and not call.magnifies  # The backward pass sums its scores in another order.
     paired = paired and (call.q.shape[1] > 1)  # A lone query reads its keys as they are.
-    paired = paired and not (call.has_several_groups and call.keep_wide)
-    if paired:
+    return paired and not (call.has_several_groups and call.keep_wide)
+
+
+def softmax(call: Softmax) -> tuple[Tensor, ...]:
+    build = _library.active()
+    results = output, lse, peak, total, wide = call.empty_results()
+    if paired := _is_paired(call, build):
         call = call._replace(q=_adjacent_channels(call.q), k=_adjacent_channels(call.k))
     build.run(
         "softmax",
@@ -81,6 +86,23 @@ def softmax(call: Softmax) -> tuple[Tensor, ...]:
         wide_output=wide if call.keep_wide else None,
     )
     return results
+
+
+@profiled
+def stored_softmax(call: Softmax, store: Tensor, first_head: int, owners: Tensor | None) -> Tensor:
+    """See `functional.stored`. The call's k and v are the new ones."""
+    build, output = _library.active(), memory.empty(call.q, call.q.shape)
+    q, k, v = map(_adjacent_channels, call[:3])
+    build.run(
+        "stored_softmax",
+        **softmax_fields(call._replace(q=q, k=k, v=v), _is_paired(call, build)),
+        **dict.fromkeys(("lse", "peak", "total", "wide_output")),
+        output=output,
+        store=store,
+        first_head=first_head,
+        owners=owners,
+    )
+    return output
 
 
 def softmax_backward(

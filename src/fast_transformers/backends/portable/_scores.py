@@ -102,6 +102,10 @@ class Keys:
         if call.alibi is not None:
             distances = (self.queries + call.offset - self.positions).abs()
             scores = scores - call.alibi[:, None, None] * distances
+        if call.distance_bias is not None:
+            radius = call.distance_bias.shape[1] // 2
+            distances = (self.positions - self.queries - call.offset).clamp(-radius, radius)
+            scores = scores + call.distance_bias[self.head_numbers, distances + radius]
         if call.mask is not None and call.mask.dtype != torch.bool:
             scores = scores + self._select(call.mask)
         if call.self_bias:
