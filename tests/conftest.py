@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from backends.native.harness import KERNELS, running_on
+from backends.native.harness import KERNELS, running_on, spying
 
 import fast_transformers.builders  # noqa: F401 (the built-in types must outlive `registry`)
 from fast_transformers import use_backend
@@ -45,6 +45,14 @@ def kernels(request):
     """Forces the portable back end, then the native one on each instruction set of this machine."""
     with running_on(request.param):
         yield request.param
+
+
+@pytest.fixture
+def launched():
+    """The names of the kernels that Python has called."""
+    names = []
+    with spying(lambda kernel, _: names.append(kernel)):
+        yield names
 
 
 @pytest.fixture

@@ -9,20 +9,10 @@ from integrations.huggingface.tiny import assert_close, batch, build, generate
 from transformers.models.llama import modeling_llama
 
 from fast_transformers import accelerate, use_backend
-from fast_transformers.backends.native import _library
 from fast_transformers.functional import dense
 
 KERNELS = {"mamba": "selective_scan", "jamba": "selective_scan", "lfm2": "convolution"}
 KERNELS |= dict.fromkeys(["mamba2", "bamba", "kimi_linear"], "scan")
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    names, run = [], _library.Build.run
-    monkeypatch.setattr(
-        _library.Build, "run", lambda *call, **fields: names.append(call[1]) or run(*call, **fields)
-    )
-    return names
 
 
 @pytest.mark.parametrize("family", KERNELS)

@@ -18,7 +18,6 @@ from torch.testing import assert_close
 from fast_transformers import accelerate, quantize, swap_attention, use_backend
 from fast_transformers._layers.quantized import Quantized
 from fast_transformers.backends.int8 import pack, packed_shape
-from fast_transformers.backends.native import _library
 from fast_transformers.models import LanguageModel, PromptCache
 
 
@@ -112,7 +111,7 @@ def test_copies_hooks_dtypes_and_state_dicts():
 
 
 @pytest.mark.parametrize(("family", "fields"), [("llama", {}), ("qwen3_5_text", HYBRID)])
-def test_a_language_model(tmp_path, family, fields, monkeypatch):
+def test_a_language_model(tmp_path, family, fields, launched):
     published(tmp_path, family, tie_word_embeddings=True, **fields)
     floats, model = (LanguageModel.from_pretrained(tmp_path, quantize=x) for x in (False, True))
     assert 0 < error(model(TOKENS), floats(TOKENS)) < 0.1
@@ -131,16 +130,12 @@ def test_a_language_model(tmp_path, family, fields, monkeypatch):
     with pytest.raises(ValueError, match="Quantized"):
         model.save_pretrained(tmp_path / "theirs", format="transformers")
 
-    ran, run = [], _library.Build.run
     steps = model.stream(PROMPTS, 9, temperature=1, top_p=0.9, cache_dtype=torch.int8)
     for _ in range(5):
         next(steps)
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            _library.Build, "run", lambda *x, **fields: ran.append(x[1]) or run(*x, **fields)
-        )
-        list(steps)
-    assert ran == ["replay"] * 4
+    launched.clear()
+    list(steps)
+    assert launched == ["replay"] * 4
     assert len(swap_attention(model, "gla").generate(PROMPTS, 2)) == 3
 
 

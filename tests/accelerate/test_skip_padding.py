@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from backends.native.harness import spying
 from integrations.huggingface.tiny import assert_close, batch, build, generate
 from torch import nn
 from torch.nn import functional
@@ -13,7 +14,6 @@ from fast_transformers import accelerate
 from fast_transformers._accelerate.padding import Followed
 from fast_transformers._accelerate.padding._budget import Budget
 from fast_transformers._accelerate.padding._forms import Tokens
-from fast_transformers.backends.native import _library
 
 pytestmark = pytest.mark.usefixtures("any_size", "any_padding")
 PAYS = Budget.pays  # As it is without `any_padding`.
@@ -21,16 +21,11 @@ REAL = torch.arange(10) < torch.tensor([[10], [4], [7]])
 
 
 @pytest.fixture
-def rows(monkeypatch):
+def rows():
     """The numbers of rows that the native product has been given."""
-    seen, run = set(), _library.Build.run
-
-    def record(build, kernel, /, **fields):
-        seen.update([len(fields["x"])] if kernel == "linear" else [])
-        run(build, kernel, **fields)
-
-    monkeypatch.setattr(_library.Build, "run", record)
-    return seen
+    seen = set()
+    with spying(lambda kernel, fields: kernel == "linear" and seen.add(len(fields["x"]))):
+        yield seen
 
 
 def skipped(handle):
@@ -295,10 +290,11 @@ def test_no_random_number_is_drawn():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_weight_that_has_changed_is_not_used_for_the_padding():
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda x: x.data])
+def test_a_weight_that_has_changed_is_not_used_for_the_padding(alias):
     def head(x, real, last):
         y = last(x)
-        last.weight.detach().mul_(2)
+        alias(last.weight).mul_(2)
         return y.mean(1)
 
     model = Headed(head)
@@ -315,8 +311,64 @@ def test_a_budget_wants_more_padding_for_small_layers_and_for_scores():
             budget = Budget(nn.Linear(width, width))
         tokens = Tokens(torch.ones(8, 256, dtype=torch.bool))
         tokens.scores = scores
-        budget.learn([tokens])
+        budget.learn(4, [tokens])
         return PAYS(budget, padded, 8, 256)
 
     assert pays(768, 400) and not pays(768, 200) and not pays(64, 1500)
     assert not pays(768, 400, scores=8 * 12 * 256**2)
+
+
+def test_one_tensor_may_be_the_source_and_the_target():
+    model, inputs = build("t5"), batch("right")
+    inputs["decoder_input_ids"] = inputs["input_ids"]
+    expected = model(**inputs).logits
+    with accelerate(model, skip_padding=True) as handle:
+        assert_close(model(**inputs).logits, expected)
+    assert skipped(handle)
+
+
+@pytest.mark.parametrize("pack", [lambda x: (x,), lambda x: x.mT, lambda x: x[:, None]])
+def test_any_other_argument_may_be_what_the_mask_describes(pack):
+    class Reads(Towers):
+        def forward(self, queries, memory, attention_mask):
+            return self.left(queries)
+
+    model, (x, y) = Reads(), torch.randn(2, 3, 10, 8)
+    expected = model(x, pack(y), REAL)
+    with accelerate(model, skip_padding=True):
+        assert_close(model(x, pack(y), REAL), expected)
+
+
+def test_an_inner_mask_does_not_blank_what_the_outer_one_calls_real():
+    class HidesMore(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+
+        def forward(self, x, attention_mask):
+            x, hidden = x.flip(2), ~attention_mask | (torch.arange(10) == 2)
+            return self.attention(x, x, x, hidden, need_weights=False)[0]
+
+    model, x = HidesMore(), torch.randn(3, 10, 8)
+    expected = model(x, REAL)[REAL]
+    with accelerate(model, skip_padding=True):
+        assert_close(model(x, REAL)[REAL], expected)
+
+
+def slope(x, real, last):
+    return torch.autograd.grad((last(x) * real).square().sum(), x, create_graph=True)[0] * real
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        slope,
+        lambda x, real, last: torch.func.grad(lambda y: y.square().sum())(x.sum(1) + x[:, 0]),
+        lambda x, real, last: torch.ones_like(x.mT).mT.view(-1).sum() * last(x) * real,
+    ],
+)
+def test_derivatives_and_strides_inside_a_forward(head):
+    model, x = Headed(head), torch.randn(3, 10, 8)
+    expected = with_gradients(model, model(x, REAL))
+    with accelerate(model, skip_padding=True):
+        assert_close(with_gradients(model, model(x, REAL)), expected)

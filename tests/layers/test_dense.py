@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 import torch
-from backends.native.harness import guarded
+from backends.native.harness import guarded, spying
 from model_helpers import WIDTH, encoder
 from torch import nn
 from torch.nn import functional
@@ -32,17 +32,10 @@ def inference():
 
 
 @pytest.fixture
-def ran(monkeypatch):
-    """The names of the kernels that have run. They start from outputs full of NaN."""
-    names, run = [], _library.Build.run
-
-    def watched(build, name, **fields):
-        names.append(name)
-        fields["y"].fill_(torch.nan)
-        run(build, name, **fields)
-
-    monkeypatch.setattr(_library.Build, "run", watched)
-    return names
+def launched(launched):
+    """Here the kernels start from outputs full of NaN."""
+    with spying(lambda _, fields: fields["y"].fill_(torch.nan)):
+        yield launched
 
 
 @pytest.fixture
@@ -70,7 +63,7 @@ def exactly(module, x):
 @each_build
 @each_dtype
 @pytest.mark.parametrize(("width", "outputs"), [(1, 2), (25, 14), (64, 66), (325, 530)])
-def test_few_rows_take_one_kernel(kernels, ran, width, outputs, dtype):
+def test_few_rows_take_one_kernel(kernels, launched, width, outputs, dtype):
     module = nn.Linear(width, outputs, bias=outputs != 14, dtype=dtype)
     shapes = [(), (0,), (1,), (2,), (2, 2), (7,), (15,), (16,), (17,), (32,)]
     cases = list(product(shapes, [None, relu, gelu, silu, swiglu, torch.sigmoid]))
@@ -81,7 +74,7 @@ def test_few_rows_take_one_kernel(kernels, ran, width, outputs, dtype):
         assert_close(
             project(module, x, activation), activation(expected) if activation else expected
         )
-    assert ran == ["linear"] * len(cases)
+    assert launched == ["linear"] * len(cases)
 
 
 @each_build
@@ -148,7 +141,7 @@ def test_the_route_through_torch(monkeypatch):
         assert_close(multiplied(x, weight, bias, activation.__name__), activation(expected))
 
 
-def test_linear_takes_whatever_torch_s_does(ran):
+def test_linear_takes_whatever_torch_s_does(launched):
     x, weight, bias = torch.randn(2, 3, 256), torch.randn(256, 256) / 16, torch.randn(256)
     for arguments in [
         (x, weight[0], None),
@@ -159,17 +152,17 @@ def test_linear_takes_whatever_torch_s_does(ran):
         (x.long(), weight.long(), None),
     ]:
         assert torch.equal(linear(*arguments), functional.linear(*arguments))
-    assert not ran
+    assert not launched
     assert_close(linear(x, weight, bias), functional.linear(x, weight, bias))
-    assert ran == ["linear"]
+    assert launched == ["linear"]
 
 
 @pytest.mark.parametrize(("tuned", "size"), [(True, 256), (False, 16)])
-def test_linear_leaves_torch_what_it_does_as_fast(ran, monkeypatch, tuned, size):
+def test_linear_leaves_torch_what_it_does_as_fast(launched, monkeypatch, tuned, size):
     monkeypatch.setattr(_dense, "torch_is_tuned", lambda dtype: tuned)
     x, weight = torch.randn(64, size), torch.randn(size, size)
     assert torch.equal(linear(x, weight), functional.linear(x, weight))
-    assert not ran
+    assert not launched
 
 
 @pytest.mark.parametrize("rows", [3, 300])
@@ -199,7 +192,7 @@ NORMS = [
 @each_build
 @each_dtype
 @pytest.mark.parametrize("shape", [(7,), (0, 8), (40000, 1), (3, 700, 25), (70, 512)])
-def test_norms(kernels, ran, shape, dtype):
+def test_norms(kernels, launched, shape, dtype):
     x, update = (torch.randn(shape) + 9).to(dtype), torch.randn(shape, dtype=dtype)
     if x.dim() > 1:
         x.view(-1)[-1:] = torch.nan
@@ -209,7 +202,7 @@ def test_norms(kernels, ran, shape, dtype):
             parameter.normal_()
         assert_close(normalize(norm, x), exactly(norm, x))
         assert_close(normalize(norm, x, update), exactly(norm, x.double() + update))
-    assert ran == ["norm"] * 2 * len(NORMS)
+    assert launched == ["norm"] * 2 * len(NORMS)
 
 
 @each_dtype
@@ -218,25 +211,25 @@ def test_rms_norm_s_default_epsilon(dtype):
     torch.testing.assert_close(normalize(norm, x), norm(x))
 
 
-def test_other_norms_and_sums_go_to_the_module(ran):
+def test_other_norms_and_sums_go_to_the_module(launched):
     x = torch.randn(4, 4)
     for norm in nn.LayerNorm((4, 4), elementwise_affine=False), nn.BatchNorm1d(4):
         assert torch.equal(normalize(norm, x), norm(x))
     norm = nn.LayerNorm(4)
     with pytest.raises(RuntimeError, match="normalized_shape"):
         normalize(nn.LayerNorm(5, elementwise_affine=False), x)
-    assert not ran
+    assert not launched
     assert_close(normalize(norm, x, x[0]), norm(x + x[0]))
 
 
 @each_dtype
 @pytest.mark.parametrize("options", [{}, {"norm_first": True, "normalization": "rms"}])
 @pytest.mark.parametrize("activation", [relu, gelu, silu, swiglu])
-def test_a_feed_forward_branch_is_three_kernels(ran, activation, options, dtype):
+def test_a_feed_forward_branch_is_three_kernels(launched, activation, options, dtype):
     block = encoder(activation="swiglu" if activation is swiglu else "relu", **options).layers[0]
     block.to(dtype).activation = activation
     block._feed_forward(block.norm2, torch.randn(2, WIDTH, dtype=dtype))
-    assert sorted(ran) == ["linear", "linear", "norm"]
+    assert sorted(launched) == ["linear", "linear", "norm"]
 
 
 def test_a_result_may_be_changed_in_place_under_autograd():
@@ -285,11 +278,11 @@ def test_global_hooks_autocast_and_autograd_see_the_module():
         assert project(linear, x).requires_grad
 
 
-def test_the_portable_back_end_runs_no_kernel(monkeypatch):
-    monkeypatch.setattr(_library.Build, "run", lambda *_, **__: pytest.fail("ran a kernel"))
+def test_the_portable_back_end_runs_no_kernel(launched):
     linear, x = nn.Linear(8, 8), torch.randn(2, 8)
     with use_backend("portable"):
         assert torch.equal(project(linear, x), linear(x))
+    assert not launched
 
 
 def test_wrong_input_gets_torch_s_error():
@@ -316,10 +309,10 @@ def test_a_product_adds_its_addend(kernels, shape, dtype):
 def test_a_gate_and_its_gradients(kernels, activation):
     inputs = [torch.randn(333, 100).t().requires_grad_() for _ in range(2)]
     gradient = torch.randn(100, 333)
-    with guarded() as ran:
+    with guarded() as launched:
         y = gated(*inputs, activation)
         found = torch.autograd.grad(y, inputs, gradient)
-    assert ran == ([] if kernels == "portable" else ["activate", "activate_backward"])
+    assert launched == ([] if kernels == "portable" else ["activate", "activate_backward"])
     expected = getattr(torch.nn.functional, activation)(inputs[0]) * inputs[1]
     torch.testing.assert_close(y, expected)
     torch.testing.assert_close(found, torch.autograd.grad(expected, inputs, gradient))

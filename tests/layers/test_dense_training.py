@@ -36,17 +36,13 @@ both_orders = pytest.mark.parametrize("style", ["stock", "modern"])
 
 
 @pytest.fixture
-def ran(monkeypatch):
-    """The names of the kernels that have run, which here take tensors of any size."""
-    names, run = [], _library.Build.run
-    monkeypatch.setattr(
-        _library.Build, "run", lambda *call, **fields: names.append(call[1]) or run(*call, **fields)
-    )
+def launched(launched, monkeypatch):
+    """Here the kernels take tensors of any size."""
     for module in native, _dense:
         monkeypatch.setattr(module, "outruns_torch", lambda x, weight: True)
     monkeypatch.setattr(dense, "SMALLEST_TRAINED_PRODUCT", 1)
     monkeypatch.setattr(dense, "SMALLEST_TRAINED", 1)
-    return names
+    return launched
 
 
 class FeedForward(EncoderBlock):
@@ -113,18 +109,18 @@ def assert_same(got, expected, tolerance=1e-5):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 2e-3)]
 )
-def test_gradients(kernels, ran, style, rate, dtype, tolerance):
+def test_gradients(kernels, launched, style, rate, dtype, tolerance):
     block, x = FeedForward(style, rate).to(dtype), inputs(dtype)
     got = results(block, x)
-    assert ran.count("linear") == 6
-    assert ran.count("norm_backward") == 1
-    assert ran.count("activate_backward") == 1 + (rate > 0)
+    assert launched.count("linear") == 6
+    assert launched.count("norm_backward") == 1
+    assert launched.count("activate_backward") == 1 + (rate > 0)
     assert_same(got, results(plain(block), x), tolerance)
 
 
 @each_style
 @pytest.mark.parametrize("trained", ["x", "linear1.weight", "linear2.weight", "norm2.weight"])
-def test_frozen_tensors(ran, style, trained):
+def test_frozen_tensors(launched, style, trained):
     block, x = FeedForward(style), inputs()
     for name, tensor in [("x", x), *block.named_parameters()]:
         tensor.requires_grad_(name == trained)
@@ -132,10 +128,10 @@ def test_frozen_tensors(ran, style, trained):
 
 
 @each_build
-def test_masks_are_fair_and_follow_the_seed(kernels, ran):
+def test_masks_are_fair_and_follow_the_seed(kernels, launched):
     ones = torch.ones(400, 300)
     first, second = seeded(Replayed(RATE), ones), Replayed(RATE)(ones)
-    assert ran == ["activate"] * 2
+    assert launched == ["activate"] * 2
     assert_close(first.unique(), torch.tensor([0, 1 / (1 - RATE)]))
     assert first.mean() == pytest.approx(1, abs=0.01)
     for other in second, first.roll(1, 0), first.roll(1, 1):
@@ -145,7 +141,7 @@ def test_masks_are_fair_and_follow_the_seed(kernels, ran):
 
 
 @both_orders
-def test_no_mask_is_stored(ran, style):
+def test_no_mask_is_stored(launched, style):
     y = FeedForward(style)(inputs())
     nodes, saved = [y.grad_fn], {}
     for node in nodes:
@@ -161,7 +157,7 @@ def test_no_mask_is_stored(ran, style):
 
 
 @each_style
-def test_second_derivatives(ran, style):
+def test_second_derivatives(launched, style):
     def penalised(block):
         def function(x):
             y = block(block(x))  # Twice, so that one input of a norm depends on another.
@@ -172,12 +168,12 @@ def test_second_derivatives(ran, style):
 
     block, x = FeedForward(style), inputs(rows=5)
     got = penalised(block)
-    assert "norm" in ran
+    assert "norm" in launched
     assert_same(got, penalised(plain(block)), 1e-4)
 
 
 @both_orders
-def test_batched_gradients(ran, style):
+def test_batched_gradients(launched, style):
     block, x = FeedForward(style), inputs(rows=5)
     y, wanted = block(x), [x, *block.parameters()]
     cotangents = torch.randn(3, *y.shape)
@@ -208,7 +204,9 @@ def save_products_and_draws():
 @pytest.mark.parametrize(
     "watcher", ["none", "portable", "device", "mode", "hook", "dropout", "global hook"]
 )
-def test_a_checkpoint_changes_nothing_whoever_watches_its_first_pass(ran, style, options, watcher):
+def test_a_checkpoint_changes_nothing_whoever_watches_its_first_pass(
+    launched, style, options, watcher
+):
     block, x = FeedForward(style), inputs()
     watch = {
         "none": nullcontext,
@@ -225,13 +223,13 @@ def test_a_checkpoint_changes_nothing_whoever_watches_its_first_pass(ran, style,
             return checkpoint(block, x, **options)
 
     got = results(block, x, checkpointed)
-    assert watcher == "portable" or (ran.count("linear") >= 6 and "norm_backward" in ran)
+    assert watcher == "portable" or (launched.count("linear") >= 6 and "norm_backward" in launched)
     assert_same(got, results(block, x))
 
 
 @both_orders
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_a_checkpoint_may_be_watched_in_its_backward_pass_alone(ran, style, reentrant):
+def test_a_checkpoint_may_be_watched_in_its_backward_pass_alone(launched, style, reentrant):
     block, x = FeedForward(style), inputs()
     checkpointed = partial(checkpoint, block, use_reentrant=reentrant)
     assert_same(results(block, x, checkpointed, count_flops), results(block, x))
@@ -239,7 +237,7 @@ def test_a_checkpoint_may_be_watched_in_its_backward_pass_alone(ran, style, reen
 
 @both_orders
 @pytest.mark.parametrize("child", ["linear1", "linear2", "norm2"])
-def test_a_hook_sees_its_module_and_changes_no_mask(ran, style, child):
+def test_a_hook_sees_its_module_and_changes_no_mask(launched, style, child):
     block, x, seen = FeedForward(style), inputs(), []
     expected = results(block, x)
     getattr(block, child).register_forward_hook(lambda *_: seen.append(child))
@@ -247,7 +245,7 @@ def test_a_hook_sees_its_module_and_changes_no_mask(ran, style, child):
     assert seen == [child]
 
 
-def test_hooks_and_patches_see_the_dropout(ran, monkeypatch):
+def test_hooks_and_patches_see_the_dropout(launched, monkeypatch):
     block, x, seen = FeedForward(), inputs(), []
     with block.dropout.register_forward_hook(lambda module, *_: seen.append(module)):
         block(x)
@@ -259,7 +257,7 @@ def test_hooks_and_patches_see_the_dropout(ran, monkeypatch):
 
 
 @both_orders
-def test_gradients_off_draw_the_same_masks(ran, style):
+def test_gradients_off_draw_the_same_masks(launched, style):
     block, x = FeedForward(style), inputs()
     with torch.no_grad():
         without = seeded(block, x)
@@ -267,13 +265,13 @@ def test_gradients_off_draw_the_same_masks(ran, style):
 
 
 @both_orders
-def test_an_output_may_be_changed_in_place(ran, style):
+def test_an_output_may_be_changed_in_place(launched, style):
     block, x = FeedForward(style), inputs()
     expected = results(block, x, lambda x: block(x).relu())
     assert_same(results(block, x, lambda x: block(x).relu_()), expected)
 
 
-def test_a_weight_that_changes_before_the_backward_pass_is_an_error(ran):
+def test_a_weight_that_changes_before_the_backward_pass_is_an_error(launched):
     block = FeedForward()
     first, second = block(inputs()), block(inputs())
     block.norm2.weight.data = torch.ones(3)
@@ -285,7 +283,7 @@ def test_a_weight_that_changes_before_the_backward_pass_is_an_error(ran):
         second.sum().backward()
 
 
-def test_counters_and_the_profiler_see_the_products(ran):
+def test_counters_and_the_profiler_see_the_products(launched):
     block, x = FeedForward(), inputs()
     product = 2 * x.numel() * 27
     with count_flops() as both:
@@ -301,23 +299,23 @@ def test_counters_and_the_profiler_see_the_products(ran):
 
 
 @both_orders
-def test_transforms_get_the_modules_and_compilers_the_kernels(ran, style):
+def test_transforms_get_the_modules_and_compilers_the_kernels(launched, style):
     block, x = FeedForward(style, 0), inputs()
     expected = results(block, x)
-    ran.clear()
+    launched.clear()
     assert_same([torch.func.grad(lambda x: loss_of(block(x)))(x)], expected[1:2])
-    assert not ran
+    assert not launched
     compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
     assert_same(results(block, x, compiled), expected)
-    assert ran.count("linear") == 6 and "norm_backward" in ran
+    assert launched.count("linear") == 6 and "norm_backward" in launched
     block.dropout.p = RATE
     assert not torch.equal(compiled(x), compiled(x))
 
 
 @both_orders
-def test_autocast_keeps_the_modules_dtypes_and_the_masks(ran, style):
+def test_autocast_keeps_the_modules_dtypes_and_the_masks(launched, style):
     block, x = FeedForward(style), inputs()
     got = results(block, x, torch.autocast("cpu")(block.forward))
-    assert ran.count("linear") == 6
+    assert launched.count("linear") == 6
     assert got[0].dtype is torch.float32
     assert_same(got, results(block, x), 0.1)

@@ -44,19 +44,6 @@ def inference():
         yield
 
 
-@pytest.fixture
-def ran(monkeypatch):
-    """The names of the kernels that Python called."""
-    names, run = [], _library.Build.run
-
-    def record(build, kernel, /, **fields):
-        names.append(kernel)
-        run(build, kernel, **fields)
-
-    monkeypatch.setattr(_library.Build, "run", record)
-    return names
-
-
 def stepper(kind, **options):
     model = encoder(kind, RecurrentEncoderBuilder, **options)
     for parameter in model.parameters():
@@ -74,53 +61,53 @@ def assert_agrees_with_float64(model, x, tolerance=1e-5):
 @each_build
 @pytest.mark.parametrize("options", [{}, MODERN], ids=["stock", "modern"])
 @pytest.mark.parametrize("kind", [*TYPES, ["delta", "full"]], ids=str)
-def test_every_type_steps_in_one_call(kernels, ran, kind, options):
+def test_every_type_steps_in_one_call(kernels, launched, kind, options):
     x = torch.randn(3, 20, 2 * WIDTH)[..., ::2]
     x[0, 15, 0] = torch.nan
     assert_agrees_with_float64(stepper(kind, **options), x, 2e-5)
-    assert ran[-18:] == 18 * ["replay"]
+    assert launched[-18:] == 18 * ["replay"]
 
 
 @each_state
 @pytest.mark.parametrize("count", [1, 2, 5])
-def test_large_layers_share_their_work_and_repeat_bit_for_bit(ran, threads, kind, count):
+def test_large_layers_share_their_work_and_repeat_bit_for_bit(launched, threads, kind, count):
     sizes = {"query_dimensions": 32, "value_dimensions": 33, "feed_forward_dimensions": 260}
     model, x = stepper(kind, activation="gelu", **sizes), torch.randn(7, 6, 132)
     first = steps(model, x)
     threads(count)
     assert_agrees_with_float64(model, x)
     assert_close(steps(model, x), first, rtol=0, atol=0)
-    assert ran[-5:] == 5 * ["replay"]
+    assert launched[-5:] == 5 * ["replay"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", TYPES)
-def test_half_precision_replays_what_it_recorded(ran, kind, dtype):
+def test_half_precision_replays_what_it_recorded(launched, kind, dtype):
     model, x = stepper(kind, **MODERN).to(dtype), torch.randn(2, 3, WIDTH, dtype=dtype)
     state = model.prefill(x[:, :2])[1]
     recorded = model(x[:, 2], state)
     assert_close(model(x[:, 2], state), recorded, rtol=0, atol=0)
-    assert ran[-1] == "replay"
+    assert launched[-1] == "replay"
     assert_close(recorded[0], model.prefill(x)[0][:, 2], rtol=0, atol=32 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("kind", ["full", "local", "gated-deltanet"])
-def test_a_padded_batch_replays(ran, kind):
+def test_a_padded_batch_replays(launched, kind):
     model, x = stepper(kind, **MODERN), torch.randn(2, 30, WIDTH)
     state = model.prefill(x[:, :4], length_mask=LengthMask(torch.tensor([4, 1])))[1]
     y = steps(model, x[:, 4:], state=state)[0]
-    assert ran[-25:] == 25 * ["replay"]
+    assert launched[-25:] == 25 * ["replay"]
     assert_close(y[1:], model.prefill(torch.cat([x[1:, :1], x[1:, 4:]], 1))[0][:, 1:])
 
 
 @pytest.mark.parametrize("cross", ["full", "linear"])
 @pytest.mark.parametrize("lengths", [None, [5, 2]])
-def test_a_decoder_replays(ran, cross, lengths):
+def test_a_decoder_replays(launched, cross, lengths):
     model = decoder("full", cross, causal=True)
     x, memory = torch.randn(2, 6, WIDTH), torch.randn(2, 5, WIDTH)
     mask, twin = lengths and LengthMask(torch.tensor(lengths)), to_recurrent(model)
     y, state = steps(twin, x, memory, mask)
-    assert ran[-4:] == 4 * ["replay"]
+    assert launched[-4:] == 4 * ["replay"]
     assert_close(y, model(x, memory, memory_length_mask=mask))
     other = LengthMask(torch.tensor([1, 5]))
     changed = twin(x[:, 0], memory, other, state)[0]
@@ -129,7 +116,7 @@ def test_a_decoder_replays(ran, cross, lengths):
 
 
 @each_state
-def test_a_state_may_branch_be_reordered_and_have_any_strides(ran, kind):
+def test_a_state_may_branch_be_reordered_and_have_any_strides(launched, kind):
     model, x = stepper(kind), torch.randn(2, 9, WIDTH)
     state = steps(model, x[:, :3])[1]
     first = steps(model, x[:, 3:6], state=state)
@@ -139,7 +126,7 @@ def test_a_state_may_branch_be_reordered_and_have_any_strides(ran, kind):
     assert_close(
         steps(model, x.flip(0)[:, 3:6], state=reorder_state(state, [1, 0]))[0].flip(0), kept[0]
     )
-    assert ran[-9:] == 9 * ["replay"]
+    assert launched[-9:] == 9 * ["replay"]
     strided = [[tensor.mT.contiguous().mT for tensor in entry] for entry in state]
     assert_close(steps(model, x[:, 3:6], state=strided), kept)
 
@@ -156,11 +143,11 @@ def test_a_hook_on_any_module_runs(kind):
         seen.clear()
 
 
-def test_the_other_layers_replay_around_a_hook(ran):
+def test_the_other_layers_replay_around_a_hook(launched):
     model = stepper("full", n_layers=3)
     model.layers[1].linear1.register_forward_hook(lambda module, x, y: 2 * y)
     assert_agrees_with_float64(model, torch.randn(2, 3, WIDTH))
-    assert ran[-1 - ran[::-1].index("replay") :] == [
+    assert launched[-1 - launched[::-1].index("replay") :] == [
         "replay",
         "norm",
     ]  # The last layer, and the norm.
@@ -190,10 +177,10 @@ CHANGES = {
 
 @each_state
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_after_the_recording_counts(ran, kind, change):
+def test_a_change_after_the_recording_counts(launched, kind, change):
     model, x = stepper(kind), torch.randn(2, 4, WIDTH)
     steps(model, x)
-    assert ran[-1] == "replay"
+    assert launched[-1] == "replay"
     CHANGES[change](model.layers[1])
     assert_agrees_with_float64(model, x)
 
@@ -237,17 +224,17 @@ def test_listeners_and_autograd_see_each_step(event):
 
 
 @each_state
-def test_a_wrong_shape_anywhere_never_reaches_a_replay(ran, kind):
+def test_a_wrong_shape_anywhere_never_reaches_a_replay(launched, kind):
     model, x = stepper(kind, n_layers=1), torch.randn(2, WIDTH)
     state = steps(model, torch.randn(2, 3, WIDTH))[1]
     for tensor in x, *leaves(state), *model.parameters():
         whole = tensor.data
         for axis in range(whole.dim()):
-            model(x, state), model(x, state), ran.clear()
+            model(x, state), model(x, state), launched.clear()
             tensor.data = whole.repeat_interleave(3, axis)
             with pytest.raises((ValueError, RuntimeError)):
                 model(x, state)
-            assert "replay" not in ran
+            assert "replay" not in launched
             tensor.data = whole
 
 
@@ -263,10 +250,10 @@ def test_copies_and_threads_have_their_own():
 
 @each_build
 @pytest.mark.parametrize("fraction", [1, 0.5])
-def test_rotation_in_a_kernel(kernels, ran, fraction):
+def test_rotation_in_a_kernel(kernels, launched, fraction):
     q, k = torch.randn(2, 3, 3, 72)[..., ::2], torch.randn(2, 3, 1, 36)
     positions = torch.tensor([[0, 5, 2**31 - 1]])
     expected = rotate(positions, q.double(), k.double(), base=500.0, fraction=fraction)
     turned = rotate(positions, q, k, base=500.0, fraction=fraction)
     assert_close(turned, expected, check_dtype=False, rtol=0, atol=1e-5)
-    assert ran == ["rotate"]
+    assert launched == ["rotate"]

@@ -2,17 +2,15 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
-from backends.native.harness import guarded
+from backends.native.harness import guarded, spying
 from oracles import random_qkv
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from fast_transformers import use_backend
-from fast_transformers.backends.native._library import Build
 from fast_transformers.functional import delta_attention, linear_attention, softmax_attention
 
 plainly = softmax_attention.__wrapped__
@@ -21,9 +19,10 @@ X = torch.linspace(-1, 1, 192).view(2, 3, 4, 8)
 
 
 def last_kernel(action):
-    with patch.object(Build, "run", autospec=True, side_effect=Build.run) as run:
+    names = []
+    with spying(lambda kernel, _: names.append(kernel)):
         action()
-    return run.call_args.args[1]
+    return names[-1]
 
 
 def learn(*args, **options):

@@ -32,6 +32,19 @@ def running_on(kernels, threads=None):
         yield
 
 
+@contextmanager
+def spying(see):
+    """Calls `see(kernel, fields)` before each kernel that Python runs."""
+    run = _library.Build.run
+
+    def spy(build, kernel, /, **fields):
+        see(kernel, fields)
+        run(build, kernel, **fields)
+
+    with patch.object(_library.Build, "run", spy):
+        yield
+
+
 def _storage_bytes(x):
     return torch.tensor([], dtype=torch.uint8).set_(x.untyped_storage())
 

@@ -5,6 +5,7 @@ from functools import partial
 import oracles
 import pytest
 import torch
+from backends.native.harness import spying
 from oracles import random_qkv
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -26,17 +27,15 @@ if BUILD.has_matrix_unit:
 def way(request, monkeypatch):
     """Forces each way in turn, and fails if a forward pass took another."""
     paired, on_unit = wanted = WAYS[request.param]
-    taken, run = set(), _library.Build.run
+    taken = set()
 
-    def spy(build, kernel, /, **fields):
+    def see(kernel, fields):
         if kernel == "softmax":
             taken.add((fields["paired"], fields["on_matrix_unit"]))
-        run(build, kernel, **fields)
 
-    monkeypatch.setattr(_library.Build, "run", spy)
     monkeypatch.setattr(_softmax, "_gains_by_pairs", lambda build: paired)
     monkeypatch.setattr(_library.active(), "has_matrix_unit", on_unit)
-    with use_backend("native"):
+    with use_backend("native"), spying(see):
         yield
     assert taken == {wanted}
 

@@ -1,15 +1,13 @@
 """Tiles that a mask lets the kernels skip, and threads that take turns at the same gradients."""
 
 from functools import partial
-from unittest.mock import patch
 
 import oracles
 import pytest
 import torch
-from backends.native.harness import BUILDS
+from backends.native.harness import BUILDS, spying
 from oracles import random_qkv
 
-from fast_transformers.backends.native._library import Build
 from fast_transformers.functional import softmax_attention
 
 pytestmark = [
@@ -68,6 +66,7 @@ def test_a_shared_mask_has_one_gradient_for_all_threads(threads):
     threads(6)
     mask = torch.randn(200, 200, requires_grad=True)
     loss = softmax_attention(**random_qkv(2, 200, 200, 2, 2, 8, 8), mask=mask).sum()
-    with patch.object(Build, "run", autospec=True, side_effect=Build.run) as run:
+    seen = {}
+    with spying(lambda _, fields: seen.update(fields)):
         loss.backward()
-    assert run.call_args.kwargs["d_mask"].untyped_storage().nbytes() == mask.nbytes
+    assert seen["d_mask"].untyped_storage().nbytes() == mask.nbytes
