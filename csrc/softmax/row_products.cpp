@@ -217,7 +217,12 @@ TileRows::TileRows(const Tensor& tensor)
 void TileRows::locate(const KeyTile& keys) {
   if (!(count = keys.count)) return;
   const Rows source = keys.rows_of(tensor_);
-  if (keys.is_consecutive(0, count)) {
+  if (keys.block().owners) {
+    const Index sample_bytes = tensor_.stride[0] * tensor_.element_size(), own = keys.block().n;
+    for (Index j = 0; j < count; ++j) {
+      rows[j] = source.address(keys.positions[j]) + (keys.owner(j) - own) * sample_bytes;
+    }
+  } else if (keys.is_consecutive(0, count)) {
     typedef uintptr_t Four __attribute__((vector_size(4 * sizeof(uintptr_t))));
     const uintptr_t step = source.row_bytes;
     Four addresses = Four{0, 1, 2, 3} * step + uintptr_t(source.address(keys.positions[0]));
@@ -232,8 +237,11 @@ void TileRows::locate(const KeyTile& keys) {
 
 void TileRows::prepare(const KeyTile& keys) {
   if (!converted_.data) return;
-  const Rows source = keys.rows_of(tensor_);
-  for (Index j = 0; j < count; ++j) source.read(keys.positions[j], converted_[j]);
+  Rows source = keys.rows_of(tensor_);
+  for (Index j = 0; j < count; ++j) {
+    source.data = const_cast<char*>(rows[j]);
+    source.read(0, converted_[j]);
+  }
   for (Index j = 0; j < kTile; ++j)
     rows[j] = reinterpret_cast<char*>(converted_[j < count ? j : 0]);
 }

@@ -50,5 +50,5 @@ class RowAttention {
   void exponentiate(Index row, const KeyTile& keys);
 };
 
-// A whole call of at most kFewQueries queries, neither packed nor with listed keys.
-void decode(const SoftmaxForward& call);
+// A whole call, neither packed nor with listed keys. It suits up to kFewQueries queries.
+void decode(const SoftmaxForward& call, const Tensor* owners = nullptr);

@@ -16,6 +16,9 @@ struct QueryBlock {
   const int32_t* listed = nullptr;       // or else all their positions,
   Index group = -1;                      // and their row of `indices`: -1 if they have none.
   const MaskSummary* summary = nullptr;  // Only for consecutive queries under a mask.
+  // Int64 (N,K), for `decode` alone: the sample that holds each of the first K keys and values.
+  // Beams share a past in this way.
+  const Tensor* owners = nullptr;
 
   Index position(Index i) const { return listed ? listed[i] : start + i; }
   // For consecutive queries: from the first key of the first to the last key of the last.
@@ -76,6 +79,15 @@ class KeyTile {
   const QueryBlock& block() const { return *block_; }
   Rows rows_of(const Tensor& tensor) const {
     return Rows::of_head(tensor, block_->n, block_->h / call_->group());
+  }
+  // The sample that holds the tile's key j.
+  Index owner(Index j) const {
+    const Tensor* owners = block_->owners;
+    const bool is_listed = owners && positions[j] < owners->size[1];
+    return is_listed ? owners->at<Index>(block_->n, positions[j]) : block_->n;
+  }
+  Rows rows_of(const Tensor& tensor, Index j) const {
+    return Rows::of_head(tensor, owner(j), block_->h / call_->group());
   }
   bool is_consecutive(Index begin, Index end) const {
     return ascending && positions[end - 1] - positions[begin] == end - 1 - begin;

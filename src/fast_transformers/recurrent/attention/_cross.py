@@ -12,6 +12,7 @@ from ...attention import Context, FullAttention, InnerAttention, LinearAttention
 from ...feature_maps.base import FeatureMap
 from ...functional import linear_attention
 from ..steps import PADDING, check_batch, check_token, real_tokens, stepped, with_padding
+from ..stored import Reading
 from ..twin import twin_of
 from ._continuation import State
 from ._features import carried
@@ -96,6 +97,8 @@ class RecurrentCrossFullAttention(_RecurrentCross, FullAttention):
     ) -> tuple[Tensor, State]:
         if isinstance(self.alibi, Tensor) or self.alibi:
             raise ValueError("alibi is for self attention: a step does not know its position here.")
+        if isinstance(state, Reading):  # It has the keys and values.
+            return self.attend(queries, queries, queries, state), state
         if state is not None:
             check_batch(state, queries)
         keys, values = _memory(keys, values) if state is None else state

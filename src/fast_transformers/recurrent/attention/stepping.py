@@ -9,6 +9,7 @@ from ...attention import InnerAttention
 from ...attention.context import Rotate
 from ...attention_registry import AttentionRegistry, RecurrentAttentionRegistry
 from ..steps import check_batch, check_token, real_tokens, state_or_memory, stepped
+from ..stored import Reading
 from ..twin import declared_twin, twin_of
 from ._continuation import Continuation, State
 
@@ -16,7 +17,7 @@ from ._continuation import Continuation, State
 class Stepping(InnerAttention):
     """Put before a type among the bases of a class, it makes that type's recurrent form."""
 
-    _step_helpers = (Continuation,)
+    _step_helpers = Continuation, Reading
 
     def forward(  # type: ignore[override]
         self,
@@ -70,6 +71,8 @@ class Stepping(InnerAttention):
         rotate_again: Rotate | None,
         is_step: bool,
     ) -> tuple[Tensor, State]:
+        if isinstance(state, Reading):
+            return self.attend(q, k, v, state), state
         if state:
             check_batch(state, q)
         context = Continuation(state, real, self._gate_inputs(inputs, k), is_step, rotate_again)
