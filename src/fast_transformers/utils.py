@@ -10,7 +10,7 @@ from ._layers.blocks import Stack
 from .masking import BaseMask, FullMask, LengthMask
 from .recurrent.attention.stepping import stepping_class
 from .recurrent.calling import lost_in_a_twin
-from .recurrent.steps import PADDING, with_padding
+from .recurrent.states import is_memory, reordered, reordered_memory
 from .recurrent.transformers import RecurrentTransformerDecoder, RecurrentTransformerEncoder
 from .recurrent.twin import Follower, declared_twin
 from .transformers import TransformerDecoder, TransformerEncoder
@@ -108,10 +108,7 @@ def reorder_state(state: Any, indices: Tensor | Sequence[int]) -> Any:
             f"indices is {tuple(rows.shape)} of {rows.dtype}, but must be 1-D integers."
         )
     if isinstance(state, Tensor):
-        chosen = state.index_select(0, rows.to(state.device))
-        if hasattr(state, PADDING):
-            return with_padding(chosen, reorder_state(getattr(state, PADDING), rows))
-        return chosen
+        return reordered(state, rows)
     if type(state) is LengthMask:
         return LengthMask(reorder_state(state.lengths, rows), max_len=state.shape[1])
     if isinstance(state, BaseMask):
@@ -120,4 +117,6 @@ def reorder_state(state: Any, indices: Tensor | Sequence[int]) -> Any:
         raise TypeError(
             f"state holds a {type(state).__name__}, but must be nested lists of tensors."
         )
+    if is_memory(state):
+        return reordered_memory(state[0], state[1], rows)
     return [reorder_state(part, rows) for part in state]

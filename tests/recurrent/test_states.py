@@ -16,6 +16,7 @@ from fast_transformers.recurrent.attention import (
     RecurrentLinearAttention,
     RecurrentLocalAttention,
 )
+from fast_transformers.recurrent.states import LayerState
 from fast_transformers.utils import reorder_state
 
 AVERAGING = [
@@ -260,3 +261,53 @@ def test_a_state_that_lost_its_padding_needs_the_mask():
     assert_close(
         model(x, memory, state=tree_map(torch.clone, state)), model(x, memory, state=state)
     )
+
+
+def beam_search_state(mode):
+    model = decoder("full", "full", RecurrentDecoderBuilder, n_layers=1)
+    x, memory = torch.randn(4, 9, WIDTH), torch.randn(2, 6, WIDTH)
+    with mode():
+        _, state = model.prefill(x[:2, :2], memory, LengthMask([6, 2]))
+        _, state = steps(model, x[:, 2:4], None, state=reorder_state(state, [0, 0, 1, 1]))
+    return model, x, state
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_beam_step_copies_its_own_keys_once_and_the_memory_never(mode):
+    model, x, state = beam_search_state(mode)
+    with mode():
+        for t, beams in enumerate([[1, 0, 3, 3], [0, 0, 3, 2], [1, 1, 2, 2], [2, 1, 0, 3]], 4):
+            expected = model(x[:, t], None, state=state)[0][beams]
+            moved = reorder_state(state, beams)
+            y, following = model(x[beams, t], None, state=moved)
+            assert_close(y, expected)
+            for old, new in zip(moved[0][0], following[0][0], strict=True):
+                assert new.data_ptr() == old.data_ptr()
+            for old, new in zip(state[0][1], following[0][1], strict=True):
+                assert (new.data_ptr() == old.data_ptr()) == (t < 7)  # The last mixes the texts.
+            state = following
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_memory_that_was_edited_is_reordered_after_all(mode):
+    _, _, state = beam_search_state(mode)
+    with mode():
+        for x in state[0][1]:
+            x[0] = 7
+        for old, new in zip(state[0][1], reorder_state(state, [1, 0, 2, 3])[0][1], strict=True):
+            assert torch.equal(new, old[[1, 0, 2, 3]])
+
+
+@pytest.mark.parametrize("name", CAUSAL_TYPES)
+@torch.no_grad()
+def test_a_state_knows_whether_it_can_be_truncated(name):
+    model, x = recurrent(name, n_layers=1, rotary=True), torch.randn(2, 9, WIDTH)
+    _, state = model.prefill(x[:, :6])
+    whole = LayerState.after_prefill(state[0]).after_steps(
+        steps(model, x[:, 6:], state=state)[1][0]
+    )
+    assert whole.can_truncate == (name in ("full", "gated-full", "block-sparse"))
+    if whole.can_truncate:
+        start = whole.truncate(4)
+        assert start.tensors[0].data_ptr() in whole.memory()
+        assert_close(model(x[:, 4], [start.tensors])[0], model.prefill(x)[0][:, 4])

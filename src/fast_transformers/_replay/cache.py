@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._support.torch_internals.modes import step_recorder
-from .._support.torch_internals.tracing import needs_plain_torch
+from .._support.torch_internals.tracing import is_eager, needs_plain_torch
 
 _MINIMUM_CAPACITY = 16
 
@@ -47,6 +47,19 @@ def extend(cache: Tensor, new: Tensor, kept: int | None = None) -> Tensor:
     # Through .data, so that autograd does not take earlier caches to have been modified.
     extended.data.narrow(axis, extended.shape[axis] - count, count).copy_(new)
     return extended
+
+
+def selected(x: Tensor, rows: Tensor) -> Tensor:
+    """Samples `rows` of x. If that is a growing cache, there is room for the next step."""
+    is_plain = is_eager() and type(x) is Tensor and not x.requires_grad
+    if not (is_plain and x.dim() == 4 and "_room_behind" in vars(x.untyped_storage())):
+        return x.index_select(0, rows)
+    _, heads, used, width = x.shape
+    buffer = x.new_empty(len(rows), heads, used + 1, width)
+    buffer[:, :, used] = 0
+    chosen = torch.index_select(x, 0, rows, out=buffer[:, :, :used])
+    vars(chosen.untyped_storage())["_room_behind"] = {(0, chosen.stride(), *chosen.shape): 1}
+    return chosen
 
 
 def lengthen(cache: Tensor, count: int, kept: int | None = None) -> Tensor:

@@ -1,15 +1,14 @@
 """What a language model has read, so that it need not read it again."""
 
+from collections import ChainMap
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ..attention import BlockSparseAttention, FullAttention, GatedFullAttention
+from ..recurrent.states import LayerState
 from ._fingerprint import are_equal, fingerprint
 
-# Their state is the keys and values of all tokens, so that of any start is a part of it.
-_KEEP_EVERYTHING = FullAttention, GatedFullAttention, BlockSparseAttention
 _MARGIN = 4  # Tokens before a seam, which a tokenizer may join with the text that comes after it.
 
 
@@ -17,54 +16,58 @@ class Place(NamedTuple):
     """Where a model stands after some tokens."""
 
     length: int
-    state: Any  # An entry for each layer.
+    #: An entry for each layer. In a mark, None if truncating a later one gives it.
+    state: Sequence[LayerState | None]
     output: Any  # (1, width), if known: what the head makes the next logits of.
+
+
+START = Place(0, (), None)
 
 
 class Text:
     """One text, with the state at its end, and at the places from which later prompts may go on."""
 
-    def __init__(
-        self, tokens: list[int], last: Place, marks: list[Place], cuts: list[bool]
-    ) -> None:
+    def __init__(self, tokens: list[int], last: Place, marks: list[Place]) -> None:
         self.tokens, self.last, self.marks = tokens, last, marks
         self.wanted = {len(tokens)}  # The lengths at which to mark.
-        self._cuts = cuts  # For each layer, whether its state can be cut back.
+
+    def can_truncate(self) -> bool:
+        """Whether the state after any start of what was read is a part of the last one."""
+        return bool(self.last.state) and all(x and x.can_truncate for x in self.last.state)
 
     def reach(self, place: Place) -> None:
         """Where a mark is wanted, it keeps what could not be found again from a later state."""
         self.last = place
         if place.length and place.length in self.wanted:
-            pairs = zip(place.state, self._cuts, strict=True)
-            mark = place._replace(state=[None if cuts else entry for entry, cuts in pairs])
+            mark = place._replace(state=[None if x and x.can_truncate else x for x in place.state])
             self.marks = [*(x for x in self.marks if x.length < place.length), mark]
+
+    def step(self, state: list[list[Tensor]], output: Tensor) -> None:
+        both: Any = zip(self.last.state, state, strict=True)
+        self.last = Place(self.last.length + 1, [x.after_steps(new) for x, new in both], output)
 
     def start_of(self, prompt: list[int]) -> "Text":
         """The longest start of this text from which `prompt` can be continued."""
         shared = _shared(self.tokens[: self.last.length], prompt)
-        places = [Place(0, None, None), *self.marks, self.last]
-        if all(self._cuts):
-            places.insert(1, Place(min(shared, len(prompt) - 1), [None] * len(self._cuts), None))
+        places = [START, *self.marks, self.last]
+        if self.can_truncate():
+            everywhere = [None] * len(self.last.state)
+            places.insert(1, Place(min(shared, len(prompt) - 1), everywhere, None))
         usable = (
             x for x in places if x.length <= shared - (x.output is None and x.length == len(prompt))
         )
         best = max(usable, key=lambda x: x.length)
         if best.length:
-            both = zip(best.state, self.last.state, strict=True)
-            best = best._replace(state=[own or _cut(last, best.length) for own, last in both])
+            both: Any = zip(best.state, self.last.state, strict=True)
+            best = best._replace(state=[own or last.truncate(best.length) for own, last in both])
         marks = [x for x in self.marks if x.length <= best.length]
-        return Text(list(prompt), best, marks, self._cuts)
+        return Text(list(prompt), best, marks)
 
 
 def _shared(a: list[int], b: list[int]) -> int:
     """The length of their common start."""
     pairs = enumerate(zip(a, b, strict=False))
     return next((i for i, (x, y) in pairs if x != y), min(len(a), len(b)))
-
-
-def _cut(state: list[Tensor], length: int) -> list[Tensor]:
-    """Keys and values are (1, H, T, E). A rotary layer also counts its tokens."""
-    return [x[:, :, :length] if x.dim() == 4 else torch.full_like(x, length) for x in state]
 
 
 class PromptCache:
@@ -92,9 +95,9 @@ class PromptCache:
     @property
     def nbytes(self) -> int:
         """The memory that its states take."""
-        places = [x for text in self._texts for x in (text.last, *text.marks) if x.length]
-        held = [x for place in places for entry in place.state for x in entry or ()]
-        return sum({x.data_ptr(): x.nbytes() for x in map(Tensor.untyped_storage, held)}.values())
+        places = [x for text in self._texts for x in (text.last, *text.marks)]
+        held = [entry.memory() for place in places for entry in place.state if entry]
+        return sum(ChainMap(*held).values())
 
     def __repr__(self) -> str:
         return f"PromptCache({sum(map(len, self.tokens)):,} tokens, {self.nbytes:,} bytes)"
@@ -108,13 +111,11 @@ class PromptCache:
         found = fingerprint(model)
         if setting != self._setting or not are_equal(found, self._fingerprint):
             self._texts, self._setting, self._fingerprint = [], setting, found
-        inner = [layer.attention.inner_attention for layer in model.encoder.layers]
-        cuts = [type(getattr(x, "inner_attention", None) or x) in _KEEP_EVERYTHING for x in inner]
-        known = self._texts or [Text([], Place(0, None, None), [], cuts)]
+        known = self._texts or [Text([], START, [])]
         starts = ([text.start_of(prompt) for text in known] for prompt in prompts)
         self._texts = [max(x, key=lambda text: text.last.length) for x in starts]
         for text in self._texts:
-            if self._later and not all(cuts):
+            if self._later and not known[0].can_truncate():
                 text.wanted = {_shared(text.tokens, x) - _MARGIN for x in self._later}
             text.reach(text.last)
         return self._texts

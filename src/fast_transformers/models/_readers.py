@@ -12,8 +12,9 @@ from .._layers.dense import embed, project
 from .._replay.steps import replayed
 from ..attention.full_attention import ExactSoftmax
 from ..functional.int8 import cache_dtype, cache_rows
+from ..recurrent.states import LayerState
 from ._evaluation import in_eval_mode
-from ._prompt_cache import Place, Text
+from ._prompt_cache import START, Place, Text
 from ._sampling import Chooser, Sampler, listed
 
 _PIECE = 8192  # Tokens of a prompt that are read at once, which bounds the activations.
@@ -37,7 +38,8 @@ class Stepper:
     ) -> None:
         self._twin, self._sampler, self._known = twin, sampler, known
         self._choose = Chooser(sampler, texts)
-        start, state, output = Place(0, None, None) if known is None else known.last
+        start, layers, output = START if known is None else known.last
+        state: Any = [x and x.tensors for x in layers] or None
         tokens = pad_sequence(texts, batch_first=True, padding_side="left")
         ones = [torch.ones_like(text, dtype=torch.bool) for text in texts]
         real = pad_sequence(ones, batch_first=True, padding_side="left")
@@ -50,25 +52,24 @@ class Stepper:
             output, state = twin.encoder.prefill(twin.embedding(piece), state, length_mask=mask)
             output = output[:, -1].clone()
             if known is not None:
-                known.reach(Place(end, state, output))
-        self._place = Place(length, state, output)
+                known.reach(Place(end, list(map(LayerState.after_prefill, state)), output))
+        self._state, self._output = state, output
         self._chosen: Tensor | None = None
 
     def next(self, shares: Tensor | None) -> list[int]:
-        length, state, output = self._place
         if self._chosen is None:
-            chosen = self._choose(project(self._twin.head, output), shares)
+            chosen = self._choose(project(self._twin.head, self._output), shares)
         else:
             options = self._sampler.options
             step = partial(_step, self._twin, self._sampler if options else None)
-            given = [state, shares] if options and shares is not None else [state]
+            given = [self._state, shares] if options and shares is not None else [self._state]
             found = replayed(self._twin, step, self._chosen, given, options)
-            result, (state, output) = found or step(self._chosen, given)
+            result, (self._state, self._output) = found or step(self._chosen, given)
             chosen = result if options else self._choose(result, shares)
-            self._place = Place(length + 1, state, output)
+            if self._known is not None:
+                self._known.step(self._state, self._output)
         tokens, self._chosen = listed(chosen), chosen
         if self._known is not None:
-            self._known.last = self._place
             self._known.tokens += tokens
         return tokens
 

@@ -15,6 +15,7 @@ from ...functional import delta_attention, linear_attention, softmax_attention
 from ...functional.convolution import short_convolution
 from ...functional.int8 import cache_rows, is_cache
 from ...functional.padding import padding_first, spanned
+from ..states import as_history
 from ._features import carried
 
 State: TypeAlias = list[Tensor]
@@ -155,6 +156,8 @@ class Continuation(Context):
                 y = y.take_along_dim(back, 1)
         if kept is not None:  # Copies, since views would keep the whole prompt alive.
             cache = [last(x, kept).clone() for x in cache]
+        elif len(cache) == 2:
+            cache = list(map(as_history, cache))
         self._front += cache
         return y
 

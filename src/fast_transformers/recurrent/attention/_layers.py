@@ -10,6 +10,7 @@ from ..._layers.projections import Projections
 from ..._masks.objects import MaskLike
 from ...attention import AttentionLayer
 from ...functional.rotary import token_positions
+from ..states import as_count
 from ..steps import (
     check_batch,
     check_token,
@@ -19,6 +20,7 @@ from ..steps import (
     state_or_memory,
     stepped,
 )
+from ..stored import Reading
 from ..twin import twin_of
 
 
@@ -36,8 +38,7 @@ class RecurrentAttentionLayer(Projections):
         """One step on (N, d_model) tensors. `memory` is a deprecated name for `state`."""
         check_token("query", query, 2)
         state = state_or_memory(state, memory)
-        q = self._project_queries(query)
-        k, v = self._project_memory(key, value)
+        q, k, v = self._project(query, key, value)
         if self.rotary:
             state, seen = _split_position(state, query)
             q, k = self._rotate(seen, q, k)
@@ -63,17 +64,19 @@ class RecurrentAttentionLayer(Projections):
         if result := stepped(self, (queries, keys, values), (), state, real):
             return result
         queries, keys, values = self._tamed((queries, real), (keys, real), (values, real))
-        q = self._project_queries(queries)
-        k, v = self._project_memory(keys, values)
-        if self.rotary:
+        q, k, v = self._project(queries, keys, values)
+        counts = self.rotary and not isinstance(state, Reading)
+        if counts:
             state, seen = _split_position(state, queries)
             q, k = self._rotate(seen[:, None] + token_positions(q, real), q, k)
+        elif self.rotary:
+            q, k = self._rotate(state.positions, q, k)
         attention = self.inner_attention
         k, v = self._fit_heads(k, v)
         extra = self._extras(queries)
         heads, state = prefill(attention, (q, k, v), (), state, real, **extra)
-        if self.rotary:
-            state = [*state, seen + (q.shape[1] if real is None else real.sum(1))]
+        if counts:
+            state = [*state, as_count(seen + q.shape[1]) if real is None else seen + real.sum(1)]
         return project(self.out_projection, heads.flatten(2)), state
 
 
