@@ -1,6 +1,6 @@
 """Small modules of transformers, each as one or two passes over memory.
 
-Families copy these from one another, so a forward is known by its code, whatever its class.
+They serve where a model has no counterpart, as under an adapter. Each is known by its exact class.
 """
 
 import inspect
@@ -12,15 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import activations
-from transformers.models.bert import modeling_bert as bert
-from transformers.models.llama import modeling_llama as llama
-from transformers.models.modernbert import modeling_modernbert as modernbert
 
 from ..._layers.dense import dropout_rate
 from ..._layers.quantized import QuantizedLinear
 from ..._support.copies import own_copy
-from ..._support.names import same_code
-from ..._support.plain import is_plain, is_torch_function
+from ..._support.plain import is_plain, is_shipped_function, is_torch_function
 from ..._support.torch_internals.backward import batched
 from ..._support.torch_internals.tensors import recorded, unobserved
 from ...backends import native
@@ -151,34 +147,30 @@ class RootMeanSquare(Block):
         return dense.short_rms_norm(x, (len(weight),), weight, module.variance_epsilon)
 
 
-#: A forward, the names that it must use if it still is what we take it for, and our route.
-_BLOCKS = [
-    (bert.BertIntermediate.forward, "dense intermediate_act_fn", Expansion),
-    (bert.BertOutput.forward, "dense dropout LayerNorm", NormedSum),
-    (llama.LlamaMLP.forward, "down_proj act_fn gate_proj up_proj", GatedNetwork),
-    (modernbert.ModernBertMLP.forward, "Wi chunk Wo drop act", JoinedGatedNetwork),
-    (
-        llama.LlamaRMSNorm.forward,
-        "dtype to torch float32 pow mean rsqrt variance_epsilon weight",
-        RootMeanSquare,
-    ),
-]
-_ROTATIONS = [
-    (llama.apply_rotary_pos_emb, "unsqueeze rotate_half"),
-    (modernbert.apply_rotary_pos_emb, "dtype unsqueeze float rotate_half to"),
-]
+_BERTS = "Bert Roberta XLMRoberta Camembert Electra Ernie DebertaV2".split()
+_LLAMAS = "Llama Mistral Qwen2 Qwen3 SmolLM3 Granite EuroBert".split()
+_BLOCKS: dict[str, type[Block]] = {
+    **{f"{x}Intermediate": Expansion for x in (*_BERTS, "MPNet")},
+    **{f"{x}Output": NormedSum for x in (*_BERTS, "MPNet")},
+    **{f"{x}SelfOutput": NormedSum for x in _BERTS},
+    **{f"{x}MLP": GatedNetwork for x in (*_LLAMAS, "Qwen3_5", "Qwen3Next", "Olmo2")},
+    **{f"{x}RMSNorm": RootMeanSquare for x in (*_LLAMAS, "Phi3", "Mamba", "Mamba2")},
+    "ModernBertMLP": JoinedGatedNetwork,
+}
+#: The families whose `apply_rotary_pos_emb` is x · cos + (−second half, first half) · sin.
+_ROTATING = "llama mistral qwen2 qwen3 smollm3 granite eurobert modernbert gemma2 gemma3".split()
 
 
 def block_for(module: nn.Module) -> type[Route] | None:
-    forward = type(module).forward
-    return next((kind for known, names, kind in _BLOCKS if same_code(forward, known, names)), None)
+    kind = type(module)
+    is_theirs = kind.__module__.startswith("transformers.models.")
+    return _BLOCKS.get(kind.__name__) if is_theirs and is_shipped_function(kind.forward) else None
 
 
 def is_plain_rotation(function: Any) -> bool:
-    """Whether it is x · cos + (−second half, first half) · sin."""
-    halves = getattr(function, "__globals__", {}).get("rotate_half")
-    return same_code(halves, llama.rotate_half, "shape torch cat") and any(
-        same_code(function, function_in(known), names) for known, names in _ROTATIONS
+    scope = getattr(function, "__globals__", {})
+    return scope.get("__name__", "").rpartition(".modeling_")[2] in _ROTATING and all(
+        map(is_shipped_function, (function, scope.get("rotate_half")))
     )
 
 
@@ -242,5 +234,6 @@ class _Rotation(torch.autograd.Function):
         back = -sin.roll(sin.shape[2] // 2, 2)
         if unobserved(q, k) and not batched(q, k):
             return *_turned(q, k, cos, back), None, None
-        cos, back = cos[:, :, None], back[:, :, None]
-        return *(x * cos + llama.rotate_half(x) * back for x in (q, k)), None, None
+        cos, sin, half = cos[:, :, None], sin[:, :, None], sin.shape[2] // 2
+        sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
+        return *(x * cos + (x * sin).roll(half, -1) for x in (q, k)), None, None

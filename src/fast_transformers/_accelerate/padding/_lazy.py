@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ..._support.torch_internals.backward import in_checkpoint
 from ..._support.torch_internals.modes import as_plain_tensors
@@ -16,7 +17,7 @@ from . import _operations as operations
 from ._forms import Axes, Form, Partial, Rows, Tokens, data_of, leaves, mapped
 from ._gradients import Adopt, Outlet
 from ._rules import axes_of_result, by_rule, in_place_by_rule, is_known
-from ._scope import Scope, current
+from ._scope import CHECKPOINTED, Scope, current
 from ._tape import Slot, Tape
 
 _OFF_THE_TAPE = count(-1, -1)  # Numbers for the calls that come once padding has been computed.
@@ -48,7 +49,9 @@ class Followed(Tensor):
             with as_plain_tensors():
                 return func(*args, **kwargs)
         if name in operations.LIKE_THE_FIRST and args:
-            args = _outline(args[0]), *args[1:]
+            args = _outline(name, args[0]), *args[1:]
+        elif func is torch.autograd.grad:
+            args = args[0], _observed(args[0], args[1]), *args[2:]
         elif name in operations.LIKE_THE_SECOND and len(args) > 1 and isinstance(args[1], Tensor):
             func, args = _without_second(name, func, *args)
         elif name in operations.ALONG and "axis" in kwargs:
@@ -58,8 +61,22 @@ class Followed(Tensor):
         return _make(Call(name, func, args, kwargs, writes or bool(kwargs.get("inplace"))))
 
 
-def _outline(x: Tensor) -> Tensor:
-    return torch.empty(x.shape, dtype=x.dtype, device="cpu") if type(x) is Lazy else x
+def _outline(name: str, x: Tensor) -> Tensor:
+    """A `zeros_like` takes the strides too, and we know those only for rows in their order."""
+    if type(x) is not Lazy:
+        return x
+    rows = x.form
+    is_usual = isinstance(rows, Rows) and rows.axes in ((0,), (0, 1)) and rows.data.is_contiguous()
+    if name.endswith("_like") and not is_usual:
+        return x
+    return torch.empty(x.shape, dtype=x.dtype, device="cpu")
+
+
+def _observed(outputs: Any, inputs: Any) -> Any:
+    """The tensors by which to differentiate results that did not need the padding."""
+    if not all(is_known(x.form) for x in leaves(Lazy, outputs)):
+        return inputs
+    return mapped(Lazy, lambda x: x.outlet.open() if x.outlet else x, inputs)
 
 
 def _without_second(name: str, function: Any, x: Tensor, other: Tensor, *rest: Any) -> Any:
@@ -115,6 +132,14 @@ class Lazy(Followed):
                 self.scope.sources.link(self, self.slot, self.form)
             self.versions = version(self), version(data_of(form))
 
+    def needs_its_padding(self, reason: str) -> None:
+        if self.scope.is_open:
+            self.scope.give_up(reason)
+        elif current.scope is not None and not self.scope.has_given_up:
+            # Some models forget the mask in a step, and so read the padding in their cache.
+            for scope in current.scope, self.scope:
+                scope.give_up("a later call reads its padded positions")
+
     def whole(self) -> Tensor:
         """The true tensor once its scope has given up. Before that, padding means nothing."""
         form = self.form
@@ -130,7 +155,8 @@ class Lazy(Followed):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only from code that is no Python."""
-        _give_up("it runs compiled code", leaves(Lazy, (args, kwargs)))
+        for x in leaves(Lazy, (args, kwargs)):
+            x.needs_its_padding("it runs compiled code")
         return Call("", func, args, kwargs or {}).on_whole_tensors()
 
 
@@ -170,9 +196,15 @@ def _on_marked(call: Call, marked: list[Marked]) -> Any:
     x, result = marked[0], call.on_whole_tensors()
     if call.writes and call.name in operations.VIEWS | operations.INTRUSIVE:  # As `transpose_`.
         x.axes = None
+    if call.writes and call.name == "requires_grad":
+        increment_version(x.plain)  # Only then does torch tie a view, as x is, to its base anew.
     if result is x.plain:
         return x
-    if type(result) is not Tensor or x.axes is None or call.writes or in_checkpoint():
+    if type(result) is not Tensor or x.axes is None or call.writes:
+        return result
+    if in_checkpoint():
+        if current.scope is not None:
+            current.scope.lack = CHECKPOINTED
         return result
     args, kwargs = mapped(Marked, Marked.whole, (call.args, call.kwargs))
     places = {
@@ -192,7 +224,7 @@ def _obstacle(call: Call, lazies: list[Lazy]) -> str | None:
     if not scope.is_open or scope.has_given_up or any(x.scope is not scope for x in lazies):
         return "it mixes the tensors of two calls"
     if in_checkpoint():
-        return "a checkpoint or an autograd Function runs a part of it"
+        return CHECKPOINTED
     if not call.name or call.name in operations.INTRUSIVE:
         return f"it calls {call.name or 'an unknown function'} on padded positions"
     if target is None or not leaves(Lazy, target):
@@ -280,25 +312,17 @@ def _may_alias(call: Call, lazies: list[Lazy], results: list[Form]) -> bool:
     return any(share_memory(x, data_of(y.form)) for x in tensors for y in lazies)
 
 
-def _give_up(reason: str, lazies: list[Lazy]) -> None:
-    for x in lazies:
-        if x.scope.is_open:
-            x.scope.give_up(reason)
-        elif current.scope is not None and not x.scope.has_given_up:
-            # Some models forget the mask in a step, and so read the padding in their cache.
-            for scope in current.scope, x.scope:
-                scope.give_up("a later call reads its padded positions")
-
-
 def _in_full(reason: str, call: Call, lazies: list[Lazy]) -> Any:
-    _give_up(reason, lazies)
+    for x in lazies:
+        x.needs_its_padding(reason)
     result, scope, target = call.on_whole_tensors(), lazies[0].scope, call.target
     if not scope.is_open:
         return result
     # An autograd Function may yet get one of these tensors, so their links follow every change.
     if target is not None:
         for x in list(scope.alive.values()):
-            if version(whole := x.whole()) != x.versions[1]:
+            whole = x.whole()
+            if version(whole) != x.versions[1] or whole.requires_grad > x.requires_grad:
                 x.become(whole, links=True)
         return target if type(target) is Lazy and result is target.form else result
     results = leaves(Tensor, result) if torch.is_grad_enabled() else []
@@ -312,7 +336,10 @@ def start(x: Any) -> Any:
     if type(x) is not Marked:
         return x
     scope, tokens, axes, plain = current.scope, x.tokens, x.axes, x.plain
-    if scope is None or scope.why_not or tokens not in scope.masks or in_checkpoint():
+    if scope is None or scope.why_not or tokens not in scope.masks:
+        return plain
+    if in_checkpoint():
+        scope.lack = CHECKPOINTED
         return plain
     if axes is None or max(axes) == plain.dim() - 1 or not plain.is_floating_point():
         return plain

@@ -2,39 +2,25 @@
 
 import inspect
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ... import backends
+from ..._support.names import by_name
 from ..._support.torch_internals.backward import in_checkpoint
 from ..._support.torch_internals.modes import is_watched, map_instances
 from ..._support.torch_internals.tensors import is_strided, ordinary, recorded
 from ..routes.route import ROUTED, Route
 from ._budget import Budget
 from ._forms import Tokens, mapped
+from ._inputs import input_of, mask_argument, real_positions
 from ._lazy import Followed, Lazy, Marked
-from ._scope import Scope, current
+from ._scope import CHECKPOINTED, Scope, current
 
-#: The names of masks, and those of the inputs that they describe.
-_INPUTS = {
-    "attention_mask": ("input_ids", "inputs_embeds"),
-    "src_key_padding_mask": ("src",),
-    "tgt_key_padding_mask": ("tgt",),
-    "key_padding_mask": (),
-}
-#: They have an entry for each token of that input, and so are no sequence of their own.
-_COMPANIONS = "labels", "position_ids", "token_type_ids"
 _TOO_LITTLE = "it has too little padding to gain"
-
-
-def mask_argument(module: nn.Module) -> str | None:
-    """The argument of a module that holds the padding of its input, if it has one."""
-    names = inspect.signature(type(module).forward).parameters
-    found = [name for name in _INPUTS if name in names]
-    # An encoder and a decoder each have their own, and get it themselves.
-    return found[0] if len(found) == 1 else None
 
 
 class SkipPadding(Route):
@@ -68,82 +54,45 @@ class SkipPadding(Route):
             self.why_not = self.why_not or (scope.why_not if scope.why_not != caches else None)
         if not self.declines(scope.why_not or (None if scope.has_skipped else scope.lack)):
             self.calls[ROUTED] += 1
-            self._budget.learn(scope.masks)
+            self._budget.learn(len(scope.tape), scope.masks)
         return map_instances(Followed, lambda x: x.whole(), output) if scope.masks else output
 
     def _marked(self, scope: Scope, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.mask is None or scope.why_not:
+        given = by_name(self.names, args) | kwargs
+        mask = mapped(Marked, Marked.whole, given.get(self.mask or ""))
+        if scope.why_not or not (is_strided(mask) and mask.dim() == 2):
             return self.stock(*args, **kwargs)
-        given = dict(zip(self.names, args, strict=False)) | kwargs
         if _strips_its_padding(self.module, given):
             scope.lack = "torch's encoder strips its own"
             if type(given.get("src")) is Lazy:
                 scope.give_up(scope.lack)
             args, kwargs = mapped(Followed, lambda x: x.whole(), (args, kwargs))
-        elif (marked := self._mark(scope, given)) is not None:
-            x = marked.plain
-            args = [marked if y is x else y for y in args]
-            kwargs = {name: marked if y is x else y for name, y in kwargs.items()}
-        return self.stock(*args, **kwargs)
+        elif marked := self._mark(scope, given, mask):
+            args = [marked.get(name, x) for name, x in zip_longest(self.names[: len(args)], args)]
+            kwargs = {name: marked.get(name, x) for name, x in kwargs.items()}
+        scope.enclosing.append((self.mask, mask))
+        try:
+            return self.stock(*args, **kwargs)
+        finally:
+            scope.enclosing.pop()
 
-    def _mark(self, scope: Scope, given: dict[str, Any]) -> Marked | None:
+    def _mark(self, scope: Scope, given: dict[str, Any], mask: Tensor) -> dict[str, Marked]:
+        """The arguments that hold the mask's input, if its padding is to be skipped."""
         assert self.mask is not None
-        mask = mapped(Marked, Marked.whole, given.get(self.mask))
-        if not (is_strided(mask) and mask.dim() == 2):
-            return None
         if mask is scope.refused:
-            return None
+            return {}
         if not scope.pays(mask.numel() - len(mask), *mask.shape):
             scope.lack = _TOO_LITTLE
-            return None
-        if in_checkpoint():
-            scope.lack = "a checkpoint runs it"
-            return None
-        x, batch_first = self._input(given, mask)
-        if isinstance(x, Followed):  # An outer module has marked it.
-            return None
-        if x is None:
+        elif in_checkpoint():
+            scope.lack = CHECKPOINTED
+        elif (found := input_of(self.module, self.mask, given)) is None:
             scope.lack = f"it is not clear which input its {self.mask} describes"
-            return None
-        if (tokens := _tokens(scope, mask, marks_real=self.mask == "attention_mask")) is None:
+        elif is_strided(x := given[found[0][0]]):  # Or else an outer module has marked it.
+            if (tokens := _tokens(scope, real_positions(self.mask, mask))) is not None:
+                scope.lack = "no dense layer gets its input's rows"
+                return dict.fromkeys(found[0], Marked.of(x, tokens, tokens.usual_axes(found[1])))
             scope.refused = mask
-            return None
-        scope.lack = "no dense layer gets its input's rows"
-        return Marked.of(x, tokens, tokens.usual_axes(batch_first))
-
-    def _input(self, given: dict[str, Any], mask: Tensor) -> tuple[Tensor | None, bool]:
-        """The input that the mask describes, and whether its batch comes first."""
-        assert self.mask is not None
-        layouts = _layouts(self.module, self.mask)
-        if mask.shape[0] == mask.shape[1] and not _is_documented(self.module):
-            return None, True  # It may as well say which query sees which key.
-        found = {
-            name: (x, batch_first)
-            for name, x in given.items()
-            if (is_strided(x) or isinstance(x, Followed)) and name not in _COMPANIONS
-            if "mask" not in name
-            for batch_first in layouts
-            if x.shape[:2] == (mask.shape if batch_first else mask.shape[::-1])
-        }
-        if named := [found[name] for name in _INPUTS[self.mask] if name in found]:
-            return named[0]
-        is_only = len({id(x) for x, _ in found.values()}) == 1
-        if isinstance(self.module, nn.MultiheadAttention):
-            is_only = is_only and len(found) == 3
-        return found.get(next(iter(self.names), ""), (None, True)) if is_only else (None, True)
-
-
-def _is_documented(module: nn.Module) -> bool:
-    """Whether its forward is one of torch's or transformers', whose 2-D masks are (N, L)."""
-    return type(module).forward.__module__.partition(".")[0] in ("torch", "transformers")
-
-
-def _layouts(module: nn.Module, mask: str) -> tuple[bool, ...]:
-    """The values that `batch_first` may have."""
-    if mask == "attention_mask":
-        return (True,)
-    attentions = [x for x in module.modules() if isinstance(x, nn.MultiheadAttention)]
-    return (attentions[0].batch_first,) if attentions and _is_documented(module) else (True, False)
+        return {}
 
 
 def _strips_its_padding(module: nn.Module, given: dict[str, Any]) -> bool:
@@ -158,23 +107,22 @@ def _strips_its_padding(module: nn.Module, given: dict[str, Any]) -> bool:
     )
 
 
-def _tokens(scope: Scope, mask: Tensor, marks_real: bool) -> Tokens | None:
-    """In torch's own masks, True or −∞ is padding."""
-    if marks_real:
-        real = mask > 0
-        if not torch.equal(real, mask != 0):
-            scope.lack = "its mask is one that is added to scores"
-            return None
-    else:
-        real = mask != -torch.inf if mask.is_floating_point() else mask == 0
-    for tokens in scope.masks:
-        if torch.equal(tokens.real, real):
-            return tokens
-    if not scope.pays(real.numel() - int(real.sum()), *real.shape):
+def _tokens(scope: Scope, real: Tensor | None) -> Tokens | None:
+    if real is None:
+        scope.lack = "its mask is one that is added to scores"
+    elif not scope.pays(real.numel() - int(real.sum()), *real.shape):
         scope.lack = _TOO_LITTLE
     elif not real.any(1).all():
         scope.lack = "a sample is all padding"
+    elif any(_calls_more_real(name, mask, real) for name, mask in scope.enclosing):
+        scope.lack = "a mask inside it hides tokens that its own calls real"
     else:
-        scope.masks.append(Tokens(real))
-        return scope.masks[-1]
+        tokens = next((x for x in scope.masks if torch.equal(x.real, real)), None)
+        scope.masks += [] if tokens else [Tokens(real)]
+        return tokens or scope.masks[-1]
     return None
+
+
+def _calls_more_real(name: str, mask: Tensor, real: Tensor) -> bool:
+    outer = real_positions(name, mask) if mask.shape == real.shape else None
+    return outer is not None and bool((outer & ~real).any())

@@ -13,12 +13,15 @@ from ._forms import Partial, Tokens, leaves
 from ._gradients import Sources
 from ._tape import Slot, Tape
 
+CHECKPOINTED = "a checkpoint or an autograd Function runs a part of it"
+
 
 class Scope:
     def __init__(self, budget: Budget | None, why_not: str | None) -> None:
         """Without a budget, any padding is skipped."""
         self._budget, self.why_not = budget, why_not
         self.masks: list[Tokens] = []
+        self.enclosing: list[tuple[Any, Tensor]] = []  # The running modules' masks, by name.
         self.tape = Tape()
         self.sources = Sources(self.tape)
         self.alive: WeakValueDictionary[Slot, Any] = WeakValueDictionary()

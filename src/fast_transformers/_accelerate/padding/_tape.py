@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
-from ..._support.torch_internals.tensors import base_of, version
+from ..._support.torch_internals.backward import in_checkpoint
+from ..._support.torch_internals.tensors import base_of, is_strided, version
 from ._forms import Partial, Rows, leaves, mapped, unexpanded
 
 
@@ -35,6 +37,10 @@ class Tape:
         self._calls: list[_Call] = []
         self._copies: dict[Any, deque[Tensor]] = defaultdict(lambda: deque(maxlen=4))
         self._weights: dict[int, tuple[Tensor, int | None]] = {}
+        self._sums: dict[int, tuple[Tensor, str]] = {}  # A change through `.data` has no version.
+
+    def __len__(self) -> int:
+        return len(self._calls)
 
     @property
     def is_random(self) -> bool:
@@ -44,6 +50,8 @@ class Tape:
         """x as it is now. The model may change its own in place, and torch not even count that."""
         if type(x) is not Tensor or isinstance(base_of(x), nn.Parameter):  # Too large to copy.
             self.depends_on([x])
+            if is_strided(x) and id(x) not in self._sums:
+                self._sums[id(x)] = x, _checksum(x)
             return x
         # Each layer may be given a new mask with the same entries, and all share one copy.
         history = (x.grad_fn or id(x), x.output_nr) if x.requires_grad else None
@@ -71,7 +79,9 @@ class Tape:
         self, wanted: Collection[Slot], stand_in: Callable[[Tensor], Tensor] = lambda x: x
     ) -> dict[Slot, Tensor]:
         """The true tensors of these slots. `stand_in` may replace the calls' other tensors."""
-        if any(version(x) != before for x, before in self._weights.values()):
+        if any(version(x) != before for x, before in self._weights.values()) or any(
+            _checksum(x) != before for x, before in self._sums.values()
+        ):
             raise RuntimeError(
                 "This model needs its padded positions, but has changed a weight from which they "
                 "come. Call it again: from now on it is left alone."
@@ -87,6 +97,11 @@ class Tape:
         return values
 
 
+def _checksum(x: Tensor) -> str:
+    """As text, so that NaN equals NaN."""
+    return str(x.detach().sum(dtype=torch.promote_types(x.dtype, torch.float32)).item())
+
+
 def _are_equal(x: Tensor, copy: Tensor) -> bool:
     a, b = unexpanded(x.detach()), unexpanded(copy.detach())
     if a.shape == b.shape and a.is_contiguous() and b.is_contiguous() and a.nbytes % 8 == 0:
@@ -100,8 +115,8 @@ def _repeat(call: _Call, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         stack.enter_context(torch.inference_mode(call.is_inference))
         stack.enter_context(torch.set_grad_enabled(call.has_grad))
         stack.enter_context(torch.autocast("cpu", call.autocast, call.autocast is not None))
-        # These calls came before any checkpoint that is running now.
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))
+        if in_checkpoint():  # These calls came before it.
+            stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda x: x))
         results = leaves(Tensor, call.function(*args, **kwargs))
         if call.drawn is None:
             return results

@@ -37,6 +37,8 @@ class Route:
     #: Whether `run` does more than save time, so that it stays under a compiler, and with a torch
     #: whose private API has changed. Otherwise the module runs as it was.
     compiles = False
+    #: Whether `run` leaves out padding by itself, with no lazy tensor between the module's layers.
+    skips_padding = False
 
     def __init__(self, module: Any, previous: Any, when: Callable[[], bool] | None) -> None:
         self.module, self.previous, self.when = module, previous, when
