@@ -48,7 +48,7 @@ class RowDropout {
 
 struct ActivateCall : DropoutCall {
   FT_MORE_FIELDS(DropoutCall,
-  Tensor x;  // (rows, width), or twice as wide for swiglu.
+  Tensor x;  // (rows, width), or twice as wide if its halves are joined.
   Tensor value, residual, y;  // (rows, width). The first two may be absent.
   Activation activation;
   )
@@ -61,12 +61,12 @@ struct ActivateBackwardCall : DropoutCall {
   )
 };
 
-// The first or second half of the columns for swiglu; else all, as part 0.
+// The first or second half of the columns if they are joined; else all, as part 0.
 Rows part_of(const Tensor& table, Index part, Index width) {
   return Rows::of_table(table).columns(part * width, width);
 }
 
-// What multiplies the activation: a tensor of its own, or for swiglu the second half of the other.
+// What multiplies the activation: a tensor of its own, or else the second half of the other.
 Rows second_factor(const Tensor& own, const Tensor& joined, Index width) {
   return own ? Rows::of_table(own) : part_of(joined, 1, width);
 }
@@ -83,7 +83,7 @@ class Activate {
 
   void operator()(Index i) {
     const Activation activation = call_.activation;
-    const bool gated = call_.value || activation == Activation::kSwiglu;
+    const bool gated = call_.value || joins_halves(activation);
     float* y = spare_[0];
     const float* x = row_of(part_of(call_.x, 0, width_), i, y);
     const float* value =
@@ -115,7 +115,7 @@ class ActivateBackward {
     dropout_.apply(i, gradient);
     const bool reads_x = call_.value || activation != Activation::kNone;
     const float* x = reads_x ? row_of(part_of(call_.x, 0, width_), i, spare_[2]) : gradient;
-    if (call_.value || activation == Activation::kSwiglu) {
+    if (call_.value || joins_halves(activation)) {
       const float* value = row_of(second_factor(call_.value, call_.x, width_), i, value_gradient);
       for (Index j = 0, end = width_; j < end; j += kLanes) {
         const Vec gate = load(x + j), outer = load(gradient + j), inner = outer * load(value + j);

@@ -8,10 +8,20 @@ enum class Activation : uint64_t {
   kNone = word("none"),
   kRelu = word("relu"),
   kGelu = word("gelu"),
+  kTanhGelu = word("tanhgelu"),
   kSilu = word("silu"),
   kSigmoid = word("sigmoid"),
   kSwiglu = word("swiglu"),  // silu of a row's first half, times its second half.
+  kGeglu = word("geglu"),    // Likewise with gelu.
 };
+
+FT_INLINE bool joins_halves(Activation activation) {
+  return activation == Activation::kSwiglu || activation == Activation::kGeglu;
+}
+
+FT_INLINE bool is_gelu(Activation activation) {
+  return activation == Activation::kGelu || activation == Activation::kGeglu;
+}
 
 FT_INLINE Vec logistic(Vec x) {
   const Vec small = exp(-max(-x, x));
@@ -31,11 +41,17 @@ FT_INLINE Vec normal_below(Vec x) {
   return x < 0 ? tail : 1 - tail;
 }
 
-// For swiglu, this and the next give the part that belongs to the first half. NaN stays NaN.
+// GELU's approximation by tanh is x * logistic(x * (kTanhLinear + kTanhCubic * x * x)).
+constexpr float kTanhLinear = 1.595769122f, kTanhCubic = 0.044715f * kTanhLinear;
+
+FT_INLINE Vec tanh_gate(Vec x) { return logistic(x * (kTanhLinear + kTanhCubic * x * x)); }
+
+// Of two halves, this and the next give the part that belongs to the first. NaN stays NaN.
 FT_INLINE Vec activated(Activation activation, Vec x) {
   if (activation == Activation::kNone) return x;
   if (activation == Activation::kRelu) return max(Vec{}, x);
-  if (activation == Activation::kGelu) return x * normal_below(x);
+  if (is_gelu(activation)) return x * normal_below(x);
+  if (activation == Activation::kTanhGelu) return x * tanh_gate(x);
   return activation == Activation::kSigmoid ? logistic(x) : x * logistic(x);
 }
 
@@ -43,8 +59,10 @@ FT_INLINE Vec activated(Activation activation, Vec x) {
 FT_INLINE Vec pulled_back(Activation activation, Vec x, Vec gradient) {
   if (activation == Activation::kNone) return gradient;
   if (activation == Activation::kRelu) return x <= 0 ? Vec{} : gradient;
-  if (activation == Activation::kGelu) {
-    return gradient * (normal_below(x) + 0.398942280f * x * bell(x));
+  if (is_gelu(activation)) return gradient * (normal_below(x) + 0.398942280f * x * bell(x));
+  if (activation == Activation::kTanhGelu) {
+    const Vec gate = tanh_gate(x);
+    return gradient * (gate + gate * (1 - gate) * x * (kTanhLinear + 3 * kTanhCubic * x * x));
   }
   const Vec gate = logistic(x);
   return gradient * gate * (activation == Activation::kSigmoid ? 1 - gate : 1 + x * (1 - gate));

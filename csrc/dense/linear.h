@@ -17,7 +17,7 @@ struct LinearCall {
   Index rows() const { return x.size[0]; }
   Index depth() const { return x.size[1]; }
   Index outputs() const { return y.size[1]; }
-  Index parts() const { return activation == Activation::kSwiglu ? 2 : 1; }
+  Index parts() const { return joins_halves(activation) ? 2 : 1; }
   // Reading an entry of W takes about as long as multiplying it with four rows.
   double work() const { return double(rows() + 4) * depth() * weight.size[0]; }
 };

@@ -12,6 +12,7 @@ from ._masks.resolving import rename_arguments, resolve_masks
 from ._support.values import MaskError
 from .events import EventDispatcher
 from .functional.checks import checked_cu_seqlens
+from .functional.rotary import checked_positions
 from .masking import BaseMask, TriangularCausalMask
 
 __all__ = [
@@ -51,14 +52,14 @@ class TransformerEncoderLayer(EncoderBlock):
         length_mask: MaskLike = None,
         *,
         cu_seqlens: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """The arguments are those of TransformerEncoder."""
         attn_mask, length_mask = _self_masks(x, attn_mask, length_mask)
         x = with_tame_padding(x, length_mask)
         y = self._branch(self.norm1, x)
-        y = _attend(
-            self.attention, y, y, attn_mask, length_mask, length_mask, _ENCODER_NAMES, cu_seqlens
-        )
+        masks = attn_mask, length_mask, length_mask
+        y = _attend(self.attention, y, y, *masks, _ENCODER_NAMES, cu_seqlens, positions)
         return self._feed_forward(self.norm2, self._join(self.norm1, x, y))
 
 
@@ -87,6 +88,7 @@ class TransformerEncoder(Stack):
         length_mask: MaskLike = None,
         *,
         cu_seqlens: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """Encode.
 
@@ -95,33 +97,44 @@ class TransformerEncoder(Stack):
             attn_mask: (L, L): which tokens each token may see.
             length_mask: (N, L): the real tokens.
             cu_seqlens: The boundaries [0, ..., L] of sequences packed along L, with N = 1.
+            positions: Integers (N or 1, L) for rotary layers, which otherwise count real tokens.
         """
         attn_mask, length_mask = _self_masks(x, attn_mask, length_mask)
         _check_causality(self.layers, "attention", attn_mask, "attn_mask")
         if self.skip_padding and cu_seqlens is None and x.shape[0]:
             real = padding_mask(length_mask, x, "length_mask")
             if real is not None:
-                return self._encode_real(x, attn_mask, real)
-        return self._encode(x, attn_mask, length_mask, cu_seqlens)
+                return self._encode_real(x, attn_mask, real, positions)
+        return self._encode(x, attn_mask, length_mask, cu_seqlens, positions)
 
     def _encode(
-        self, x: Tensor, attn_mask: MaskLike, length_mask: MaskLike, cu_seqlens: Tensor | None
+        self,
+        x: Tensor,
+        attn_mask: MaskLike,
+        length_mask: MaskLike,
+        cu_seqlens: Tensor | None,
+        positions: Tensor | None,
     ) -> Tensor:
         attn_mask, length_mask = _self_masks(x, attn_mask, length_mask)
-        cu_seqlens = _read_once(cu_seqlens, x)
+        extras = _given(_read_once(cu_seqlens, x), positions)
         for layer in self.layers:
-            x = layer(x, attn_mask=attn_mask, length_mask=length_mask, **_packing(cu_seqlens))
+            x = layer(x, attn_mask=attn_mask, length_mask=length_mask, **extras)
             self._report(x)
         return self._finish(x)
 
-    def _encode_real(self, x: Tensor, attn_mask: BaseMask, real: Tensor) -> Tensor:
+    def _encode_real(
+        self, x: Tensor, attn_mask: BaseMask, real: Tensor, positions: Tensor | None
+    ) -> Tensor:
         causal, _, pattern = resolve_masks(x[:, :, None], x[:, :, None], attn_mask, None)
         if pattern is not None:
             raise MaskError("attn_mask has a pattern, but with skip_padding it can only be causal.")
         places = real.flatten().nonzero()[:, 0]
         tokens = x.flatten(0, 1).index_select(0, places)[None]
         mask = TriangularCausalMask(len(places), device=x.device) if causal else None
-        y = self._encode(tokens, mask, None, nn.functional.pad(real.sum(1).cumsum(0), (1, 0)))[0]
+        if positions is not None:
+            positions = checked_positions(positions, x, x).expand(real.shape)[real][None]
+        cu_seqlens = nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+        y = self._encode(tokens, mask, None, cu_seqlens, positions)[0]
         padded = y.new_zeros(real.numel(), y.shape[1]).index_copy_(0, places, y)
         return padded.view(*real.shape, y.shape[1])
 
@@ -193,7 +206,7 @@ class TransformerDecoder(Stack):
                 x_length_mask=x_length_mask,
                 memory_mask=memory_mask,
                 memory_length_mask=memory_length_mask,
-                **_packing(cu_seqlens),
+                **_given(cu_seqlens),
             )
             self._report(x)
         return self._finish(x)
@@ -208,6 +221,7 @@ def _attend(
     key_lengths: BaseMask,
     names: tuple[str, str, str, str],
     cu_seqlens: Tensor | None = None,
+    positions: Tensor | None = None,
 ) -> Tensor:
     try:
         return attention(
@@ -217,7 +231,7 @@ def _attend(
             attn_mask=mask,
             query_lengths=query_lengths,
             key_lengths=key_lengths,
-            **_packing(cu_seqlens),
+            **_given(cu_seqlens, positions),
         )
     except ValueError as error:
         rename_arguments(
@@ -238,9 +252,10 @@ def _read_once(cu_seqlens: Tensor | None, x: Tensor) -> Tensor | None:
     return checked_cu_seqlens(cu_seqlens, x, x)
 
 
-def _packing(cu_seqlens: Tensor | None) -> dict[str, Tensor]:
-    """The keyword only where it is needed, since users' own layers may not take it."""
-    return {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
+def _given(cu_seqlens: Tensor | None, positions: Tensor | None = None) -> dict[str, Tensor]:
+    """Each keyword only where it is needed, since users' own layers may not take it."""
+    given = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
+    return given if positions is None else given | {"positions": positions}
 
 
 def _self_masks(

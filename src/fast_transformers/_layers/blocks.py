@@ -11,6 +11,7 @@ from .._support.options import nearest_match, whole_number
 from ..backends.portable import swiglu as swiglu
 from ..events import EventDispatcher, IntermediateOutput
 from .dense import Activation, add_dropped, normalize, project, project_dropped
+from .slots import NormPair
 
 
 def make_norm(normalization: str, width: int, eps: float | None = None) -> nn.Module:
@@ -34,7 +35,11 @@ def _find_activation(activation: str | Activation) -> Activation:
 
 
 class Block(Configured):
-    """Residual branches: one per attention, then the feed-forward network, each with a norm."""
+    """Residual branches: one per attention, then the feed-forward network, each with a norm.
+
+    A published model may fill two slots. A child `feed_forward` takes the place of `linear1`,
+    `activation` and `linear2`. With `norm_first`, a norm may be a NormPair, or None.
+    """
 
     norm1: nn.Module
     norm2: nn.Module
@@ -71,6 +76,8 @@ class Block(Configured):
 
     def _saved_options(self) -> dict[str, Any]:
         """Those that are kept under no name of their own."""
+        if "feed_forward" in self._modules:
+            return {"d_model": 1, "d_ff": 1, "dropout": getattr(self.dropout, "p", 0.0)}
         is_gated, width = self.activation is swiglu, getattr(self.linear1, "in_features", 1)
         return {
             "d_model": width,
@@ -82,16 +89,23 @@ class Block(Configured):
             "norm_eps": getattr(self.norm1, "eps", None),
         }
 
-    def _branch(self, norm: nn.Module, x: Tensor) -> Tensor:
+    def _branch(self, norm: nn.Module | None, x: Tensor) -> Tensor:
         """What a residual branch reads."""
-        return normalize(norm, x) if self.norm_first else x
+        if norm is None or not self.norm_first:
+            return x
+        return norm(x) if type(norm) is NormPair else normalize(norm, x)
 
-    def _join(self, norm: nn.Module, x: Tensor, update: Tensor) -> Tensor:
+    def _join(self, norm: nn.Module, x: Tensor, update: Tensor, dropout: Any = None) -> Tensor:
         """x once the branch's result is added."""
-        return add_dropped(None if self.norm_first else norm, x, update, self.dropout)
+        if type(norm) is NormPair:
+            update = normalize(norm.after, update)
+        return add_dropped(None if self.norm_first else norm, x, update, dropout or self.dropout)
 
     def _feed_forward(self, norm: nn.Module, x: Tensor) -> Tensor:
-        hidden = project_dropped(self.linear1, self._branch(norm, x), self.activation, self.dropout)
+        y = self._branch(norm, x)
+        if (network := self._modules.get("feed_forward")) is not None:
+            return self._join(norm, x, network(y), network.output_dropout)
+        hidden = project_dropped(self.linear1, y, self.activation, self.dropout)
         return self._join(norm, x, project(self.linear2, hidden))
 
 

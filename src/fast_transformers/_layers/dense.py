@@ -18,12 +18,15 @@ from .._support.torch_internals.modes import UnderlyingMode, is_watched
 from .._support.torch_internals.modules import has_hooks
 from .._support.torch_internals.tracing import never_starts_a_graph
 from ..backends import native
-from ..backends.portable import swiglu
+from ..backends.portable import geglu, swiglu, tanh_gelu
 from ..functional import dense
+from .layouts import OffsetRMSNorm, TransposedLinear
 from .quantized import QuantizedEmbedding, QuantizedLinear
 
 Activation = Callable[[Tensor], Tensor]
 _REPLACED = "linear", "layer_norm", "rms_norm", "dropout"
+#: Our own activations, with their names in the kernels and the function of torch that they call.
+_OWN = (swiglu, "swiglu", "silu"), (geglu, "geglu", "gelu"), (tanh_gelu, "tanhgelu", "gelu")
 
 
 class DenseMode(UnderlyingMode):
@@ -54,8 +57,9 @@ def kernel_name(activation: Activation | None) -> str | None:
     """What the kernels call this activation, if they may do its work."""
     if activation is None:
         return "none"
-    if activation is swiglu:
-        return "swiglu" if is_torch_function("silu") else None
+    for own, name, called in _OWN:
+        if activation is own:
+            return name if is_torch_function(called) else None
     for name in "relu", "gelu", "silu", "sigmoid":
         if activation is getattr(torch if name == "sigmoid" else functional, name):
             return name if is_torch_function(name) else None
@@ -67,7 +71,7 @@ def project(linear: Any, x: Tensor, activation: Activation | None = None) -> Ten
     name = kernel_name(activation)
     if _is_skipped(linear, nn.Linear):
         y = dense.linear(x, linear.weight, linear.bias, name or "none")
-    elif _is_skipped(linear, QuantizedLinear):
+    elif _is_skipped(linear, QuantizedLinear) or _is_skipped(linear, TransposedLinear):
         y = linear.project(x, name or "none")
     else:
         y = dense.activate(_call(linear, x), name or "none")
@@ -91,6 +95,8 @@ def normalize(norm: Any, x: Tensor, update: Tensor | None = None) -> Tensor:
         return dense.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps, update)
     if _is_skipped(norm, nn.RMSNorm):
         return dense.rms_norm(x, norm.normalized_shape, norm.weight, norm.eps, update)
+    if _is_skipped(norm, OffsetRMSNorm):
+        return norm.forward(x, update)  # type: ignore[no-any-return]
     return _call(norm, x if update is None else x + update)
 
 
@@ -108,15 +114,33 @@ def dropout_rate(module: nn.Module) -> float:
     return getattr(module, "p", 0.0) if module.training else 0.0
 
 
+def _is_idle(dropout: nn.Module) -> bool:
+    return not dropout_rate(dropout) and is_plain(dropout, nn.Dropout)
+
+
+def dropped(dropout: nn.Module, x: Tensor) -> Tensor:
+    return x if _is_idle(dropout) else _call(dropout, x)
+
+
 def project_dropped(linear: Any, x: Tensor, activation: Activation, dropout: nn.Module) -> Tensor:
     """dropout(activation(linear(x)))."""
-    if not dropout_rate(dropout) and is_plain(dropout, nn.Dropout):
+    if _is_idle(dropout):
         return project(linear, x, activation)
     name, y = kernel_name(activation), project(linear, x)
     y = y if name else activation(y)
     if _is_skipped(dropout, nn.Dropout):
         return dense.activate(y, name or "none", dropout_rate(dropout))
     return _call(dropout, dense.activate(y, name or "none"))
+
+
+def project_gated(
+    gate: Any, linear: Any, x: Tensor, activation: Activation, dropout: nn.Module
+) -> Tensor:
+    """dropout(activation(gate(x)) · linear(x))."""
+    # With gradients, no product applies an activation, and this way its result is never stored.
+    if torch.is_grad_enabled() and (name := kernel_name(activation)) and _is_idle(dropout):
+        return dense.gated(project(gate, x), project(linear, x), name)
+    return dense.gated(project_dropped(gate, x, activation, dropout), project(linear, x), "none")
 
 
 def add_dropped(norm: nn.Module | None, x: Tensor, update: Tensor, dropout: nn.Module) -> Tensor:

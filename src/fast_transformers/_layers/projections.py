@@ -19,7 +19,10 @@ from .padding import with_tame_padding
 
 
 class Projections(Configured):
-    """The children and options of an attention layer. AttentionLayer describes them."""
+    """The children and options of an attention layer. AttentionLayer describes them.
+
+    In self attention, one child `qkv_projection` may take the place of the first three Linears.
+    """
 
     def __init__(
         self,
@@ -84,6 +87,14 @@ class Projections(Configured):
             "norm_eps": getattr(getattr(self, "query_norm", None), "eps", None),
         }
 
+    def _project(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
+        """The heads of all three."""
+        if (joined := self._modules.get("qkv_projection")) is None:
+            return self._project_queries(queries), *self._project_memory(keys, values)
+        if keys is not queries or values is not queries:
+            raise ValueError("With a qkv_projection, queries, keys and values must be one tensor.")
+        return torch.unflatten(project(joined, queries), -1, (3, self.n_heads, -1)).unbind(-3)
+
     def _project_queries(self, queries: Tensor) -> Tensor:
         """(..., d_model) → (..., H, E)."""
         q = torch.unflatten(project(self.query_projection, queries), -1, (self.n_heads, -1))
@@ -126,7 +137,7 @@ class Projections(Configured):
         for name, x in sequences.items():
             if x.dim() != 3:
                 raise ValueError(f"{name} is {tuple(x.shape)}, but must be (N, length, width).")
-            linear = getattr(self, _PROJECTION_OF[name])
+            linear = getattr(self, _PROJECTION_OF[name], None)
             if type(linear) is nn.Linear and x.shape[2] != linear.in_features:
                 raise ValueError(
                     f"{name} is {x.shape[2]} wide, but this layer was built for "

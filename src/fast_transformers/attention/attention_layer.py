@@ -11,7 +11,7 @@ from .._masks.pattern import combined
 from .._masks.resolving import resolve_masks
 from ..events import QKVEvent
 from ..functional.checks import checked_cu_seqlens, same_batch
-from ..functional.rotary import token_positions
+from ..functional.rotary import checked_positions, token_positions
 from ..masking import BaseMask, TriangularCausalMask
 
 
@@ -48,6 +48,7 @@ class AttentionLayer(Projections):
         key_lengths: MaskLike = None,
         *,
         cu_seqlens: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """Attend. A missing mask allows everything, except that a causal type is then causal.
 
@@ -60,6 +61,8 @@ class AttentionLayer(Projections):
             query_lengths: (N, L): the real queries.
             key_lengths: (N, S): the real keys.
             cu_seqlens: The boundaries [0, ..., L] of sequences packed along L, with N = 1.
+            positions: Integers (N or 1, L): the rotary positions in self attention, instead of
+                each token's count of the real ones before it.
 
         Returns:
             (N, L, d_model).
@@ -74,9 +77,10 @@ class AttentionLayer(Projections):
         query_lengths = mask_or_all(query_lengths, "query_lengths", queries.shape[0], queries)
         key_lengths = mask_or_all(key_lengths, "key_lengths", keys.shape[0], keys)
 
-        q = self._project_queries(queries)
-        k, v = self._project_memory(keys, values)
-        if self.rotary:
+        q, k, v = self._project(queries, keys, values)
+        if self.rotary and positions is not None:
+            q, k = self._rotate(checked_positions(positions, q, k), q, k)
+        elif self.rotary:
             q, k = self._rotated(q, k, query_lengths, key_lengths, cu_seqlens)
         if self.event_dispatcher._wants(QKVEvent, self):
             self.event_dispatcher.dispatch(QKVEvent(self, q, k, v))

@@ -19,7 +19,10 @@ __all__ = ["FullAttention"]
 
 
 class ExactSoftmax(SoftmaxAttention):
-    """Softmax over all allowed keys, or over those within `window()`."""
+    """Softmax over all allowed keys, or over those within `window()`.
+
+    A child `distance_bias`, if it is given one, returns the table of that name.
+    """
 
     grouped_heads = True
 
@@ -91,6 +94,8 @@ class ExactSoftmax(SoftmaxAttention):
             options["alibi"] = alibi.to(q.device)
         elif alibi:
             options["alibi"] = _alibi_slopes(q)
+        if (distance_bias := self._modules.get("distance_bias")) is not None:
+            options["distance_bias"] = distance_bias()
         return options
 
     def _drop_and_show(self, weights: Tensor, lay_out: Callable[[Tensor], Tensor]) -> Tensor:

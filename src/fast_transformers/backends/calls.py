@@ -339,8 +339,12 @@ class Convolution(NamedTuple):
         return memory.empty(x, x.shape), x.new_empty(states, reach, x.shape[2])
 
 
+#: The activations that gate one half of a row by the other.
+JOINED = "swiglu", "geglu"
+
+
 def _empty_activated(x: Tensor, width: int, activation: str) -> tuple[Tensor, ...]:
-    return (memory.empty(x, (*x.shape[:-1], width // 2 if activation == "swiglu" else width)),)
+    return (memory.empty(x, (*x.shape[:-1], width // 2 if activation in JOINED else width)),)
 
 
 class Linear(NamedTuple):
@@ -378,7 +382,7 @@ class Int8Linear(NamedTuple):
     x: Tensor  # (..., inputs)
     bias: Tensor | None  # (outputs,), of any float dtype but float64
     packed: Tensor  # contiguous
-    outputs: int  # for "swiglu", a multiple of 32
+    outputs: int  # for the JOINED activations, a multiple of 32
     activation: str  # Any other than "none" is for inference.
 
     def unread(self, needed: Sequence[bool]) -> tuple[bool, ...]:
@@ -446,9 +450,7 @@ class Activate(NamedTuple):
     x: Tensor  # (..., width)
     addend: Tensor | None  # Like the result, whose gradient is also its own.
     seed: Tensor | None  # int32 scalar, given if dropout > 0
-    activation: (
-        str  # "none", "relu", "gelu", "silu", "sigmoid", or "swiglu", which halves the width
-    )
+    activation: str  # "none", "relu", "gelu", "tanhgelu", "silu", "sigmoid", or one of JOINED
     dropout: float  # below 1
 
     def unread(self, needed: Sequence[bool]) -> tuple[bool, ...]:
@@ -463,7 +465,7 @@ class Gate(NamedTuple):
 
     x: Tensor  # (..., width)
     value: Tensor  # like x
-    activation: str  # As in Activate, but not "swiglu".
+    activation: str  # As in Activate, but none of JOINED.
 
     def unread(self, needed: Sequence[bool]) -> tuple[bool, ...]:
         return False, False

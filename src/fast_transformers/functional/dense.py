@@ -71,7 +71,8 @@ def linear(
             if is_compiling() or _is_worth_a_kernel(x, weight, trains):
                 if trains and x.dim() > 2:  # torch keeps a copy too, so the caller may change x.
                     x = x.contiguous()
-                fused = "none" if trains or (activation == "swiglu" and outputs % 2) else activation
+                is_odd = activation in calls.JOINED and outputs % 2
+                fused = "none" if trains or is_odd else activation
                 adds = activation == "none" and _is_like(addend, x, (*x.shape[:-1], outputs))
                 added = addend if adds else None
                 (y,) = _operators.linear(calls.Linear(x, weight, bias, added, fused))
@@ -97,9 +98,9 @@ def activate(
     """residual + dropout(activation(x)). A large mask comes from a seed, and is never stored."""
     if activation == "none" and not dropout:
         return x if residual is None else residual + x
-    if dropout < 1 and is_dense(x) and (activation != "swiglu" or x.shape[-1] % 2 == 0):
+    if dropout < 1 and is_dense(x) and (activation not in calls.JOINED or x.shape[-1] % 2 == 0):
         # Alone, the others are one pass over memory in torch too.
-        is_quick = activation == "swiglu" and not dropout and not recorded(x)
+        is_quick = activation in calls.JOINED and not dropout and not recorded(x)
         if is_quick or _is_large(x):
             seed = (
                 torch.randint(2**31 - 1, (), dtype=torch.int32, device="cpu") if dropout else None

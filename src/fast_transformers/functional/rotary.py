@@ -29,6 +29,19 @@ def token_positions(
     return positions - positions[:, cu_seqlens[owners].clamp(0, sequence.shape[1] - 1)]
 
 
+def checked_positions(positions: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """Int64 (N or 1, L), for the queries and keys (N, L, H, E) of self attention."""
+    fits = positions.dim() == 2 and (positions.shape[0] == 1 or positions.shape[0] == q.shape[0])
+    if not fits or not positions.shape[1] == q.shape[1] == k.shape[1]:
+        raise ValueError(
+            f"positions is {tuple(positions.shape)}, but must be (N or 1, L), for as many queries "
+            f"as keys. These are {tuple(q.shape[:2])} and {tuple(k.shape[:2])}."
+        )
+    if positions.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"positions is {positions.dtype}, but must be int32 or int64.")
+    return positions if positions.dtype is torch.int64 else positions.long()
+
+
 def turned_channels(width: int, base: float, fraction: float) -> int:
     """How many of a head's first channels are rotated."""
     if not base > 0:

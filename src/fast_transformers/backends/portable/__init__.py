@@ -8,13 +8,15 @@ from ._dense import (
     activate_backward,
     gate,
     gate_backward,
+    geglu,
     linear,
     linear_backward,
     norm,
     norm_backward,
     swiglu,
+    tanh_gelu,
 )
-from ._int8 import int8_linear, int8_linear_backward
+from ._int8 import int8_adapted, int8_adapted_backward, int8_linear, int8_linear_backward
 from ._scan import scan, scan_backward
 from ._selection import hash_bits, kmeans, top_blocks, top_keys
 from ._selective import selective_scan, selective_scan_backward

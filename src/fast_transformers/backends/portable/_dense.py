@@ -19,13 +19,25 @@ def swiglu(x: Tensor) -> Tensor:
     return functional.silu(gate) * value
 
 
+def geglu(x: Tensor) -> Tensor:
+    """gelu(first half) · second half."""
+    gate, value = x.chunk(2, dim=-1)
+    return functional.gelu(gate) * value
+
+
+def tanh_gelu(x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": functional.relu,
     "gelu": functional.gelu,
     "silu": functional.silu,
     "sigmoid": torch.sigmoid,
+    "tanhgelu": tanh_gelu,
     "swiglu": swiglu,
+    "geglu": geglu,
 }
 
 
@@ -33,6 +45,10 @@ def linear(call: Linear) -> tuple[Tensor]:
     with without_autocast(call.x):
         y = ACTIVATIONS[call.activation](functional.linear(call.x, call.weight, call.bias))
     return ((y if call.addend is None else y + call.addend).contiguous(),)
+
+
+def add_product(y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return linear(Linear(x, weight, None, y))[0]
 
 
 def linear_backward(call: Linear, results: object, *wanted: Any) -> list[Tensor]:

@@ -141,7 +141,8 @@ class Continuation(Context):
         options["window"] = window
         cache = joined = self._extended(k, v, None)
         # Where distance counts, a hole does, as in a parallel pass. Padding at either end does not.
-        distance_counts = window is not None or options.get("alibi") is not None
+        distance_counts = any(options.get(x) is not None for x in ("alibi", "distance_bias"))
+        distance_counts = distance_counts or window is not None
         if real is not None and distance_counts:
             cache = _ends_first(joined, spanned(real))
         if real is None or not distance_counts or self._given is None:
