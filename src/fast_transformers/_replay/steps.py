@@ -10,7 +10,8 @@ from .._support.snapshot import CONTAINERS, Snapshot, held_by, within
 from .._support.torch_internals.modules import CALL_HOOK_TABLES, has_global_hooks
 from .._support.torch_internals.tensors import is_strided, layout_check, stored_in
 from ..events import AttentionEvent, EventDispatcher, IntermediateOutput
-from ._replayer import Replayer, may_replay
+from ._replayer import Replayer
+from ._replayer import may_replay as may_replay
 
 #: Programs unpack a cross attention's state into two tensors, so its key mask rides on the first.
 PADDING = "_real_keys"
@@ -71,11 +72,20 @@ def is_heard(module: nn.Module) -> bool:
     return dispatcher is not None and dispatcher._wants(kind, module)
 
 
-class _Steps(Replayer):
+class Steps(Replayer):
+    """The recordings of a module's steps. They go when anything in it changes."""
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(wait=0)  # So that a result does not depend on the steps before it.
         self.owner = id(module)
         self.guard: Guard | None = None
+
+    def guard_of(self, module: nn.Module) -> Guard:
+        """The guard for the module as it is now."""
+        if (guard := self.guard) is None or not guard.holds():
+            self.forget()
+            guard = self.guard = Guard(module)
+        return guard
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the module has other weights.
@@ -96,11 +106,8 @@ def replayed(
         return None
     steps = module.__dict__.get("_replayer")
     if steps is None or steps.owner != id(module):
-        steps = module.__dict__["_replayer"] = _Steps(module)
-    if (guard := steps.guard) is None or not guard.holds():
-        steps.forget()
-        guard = steps.guard = Guard(module)
-    if not guard.is_plain:
+        steps = module.__dict__["_replayer"] = Steps(module)
+    if not (guard := steps.guard_of(module)).is_plain:
         return None
     key = options, x.shape, x.dtype, *nesting
     return steps.run(key, lambda _: step(x, state), inputs, guard.weights)  # type: ignore[no-any-return]
