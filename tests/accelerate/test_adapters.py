@@ -8,10 +8,10 @@ import transformers
 from torch.testing import assert_close
 
 from fast_transformers import accelerate, quantize
+from fast_transformers._accelerate.huggingface import loss as _loss
 from fast_transformers._accelerate.routes.adapters import Lora
 from fast_transformers._accelerate.routes.route import ROUTED, stacked
 from fast_transformers.functional.cross_entropy import cross_entropies
-from fast_transformers.integrations.huggingface import _loss
 
 peft = pytest.importorskip("peft")
 TOKENS = (torch.arange(2 * 160) ** 2 % 97).view(2, 160)
@@ -143,9 +143,25 @@ def test_adapters_that_come_after_quantize_are_routed():
     quantize(model)
     for x in adapted(model), copy.deepcopy(model):
         loss = x(TOKENS, labels=LABELS).loss
-        assert {"gate", "linear", "_RotationBackward", "_CrossEntropiesBackward"} <= nodes(loss)
+        assert {"gate", "int8_adapted", "_RotationBackward", "_CrossEntropiesBackward"} <= nodes(
+            loss
+        )
         routes = [route for y in x.modules() for route in stacked(y) if type(route) is Lora]
         assert [route.calls[ROUTED] for route in routes] == 7 * [1]
+
+
+@pytest.mark.parametrize("case", ["plain", "scaled", "two adapters", "a hook", "checkpointing"])
+def test_a_step_in_int8_is_theirs(case):
+    """A last bit may flip a rounding, so they agree to the precision of int8."""
+    (options, change), model = CASES[case], llama()
+    quantize(model)
+    model = adapted(model, **options)
+    if change:
+        change(model)
+    found = step(model)
+    for route in (route for x in model.modules() for route in stacked(x)):
+        route.active = False
+    assert_near(found, step(model), 0.03)
 
 
 def test_a_norm_keeps_its_route_when_the_kernels_package_deletes_it():

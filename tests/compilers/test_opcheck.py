@@ -72,6 +72,7 @@ def uses():
     yield selective_scan(*learnt(2, 1, 5, 3), -learnt(3, 2), *learnt(2, 1, 5, 2), learnt(1, 3, 2))
     yield softmax_attention(*qkv(), causal=True, blocks=(2, 2))
     yield int8.linear(learnt(2, 5), pack(torch.rand(3, 5)), learnt(3), (3, 5))
+    yield int8.adapted(learnt(2, 5), pack(torch.rand(3, 5)), None, learnt(4, 5), learnt(3, 4), 2.0)
     yield not_recomputed(torch.rand(2)) * learnt(2)
     yield ExactTopKAttention(3)(*qkv(), key_lengths=real)
     yield ImprovedClusteredAttention(2, iterations=3, topk=3)(*qkv(), None, real, real)

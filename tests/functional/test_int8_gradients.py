@@ -83,3 +83,17 @@ def test_transforms_and_second_derivatives_see_the_floats(packed):
     assert_near(jacobians, 3 * [weight])
     (slope,) = torch.autograd.grad(product(x).square().sum() / 2, x, create_graph=True)
     assert_near(torch.autograd.grad(slope[0], x), [weight.t() @ weight[:, 0]])
+
+
+@pytest.mark.parametrize("rows", [(), (3,), (2, 300)], ids=str)
+@pytest.mark.parametrize("trained", ["x bias down up", "down up", "x", "up"])
+def test_an_adapter_in_the_same_call_changes_nothing(kernels, packed, rows, trained):
+    shapes = {"x": (*rows, 72), "bias": (320,), "down": (16, 72), "up": (320, 16)}
+    given = [torch.randn(shape, requires_grad=name in trained) for name, shape in shapes.items()]
+    (x, bias, down, up), gradient = given, torch.randn(*rows, 320)
+    assert int8.suits_adapted(x, bias, down, up, SHAPE)
+    apart = int8.linear(x, packed, bias, SHAPE) + 0.3 * x @ down.t() @ up.t()
+    together = int8.adapted(x, packed, bias, down, up, 0.3).add_(0)
+    inputs = [y for y in given if y.requires_grad]
+    results = ([y, *torch.autograd.grad(y, inputs, gradient)] for y in (together, apart))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)

@@ -32,12 +32,19 @@ def _scan(call: calls.Scan, backward: bool) -> int:
     return 2 * per_channel * call.v.shape[3] * (2 if backward else 1)
 
 
+def _adapted(call: calls.Int8Adapted, backward: bool) -> int:
+    (outputs, rank), inputs = call.up.shape, call.x.shape[-1]
+    thin = rank * (inputs + outputs) * (2 if backward else 1)
+    return 2 * call.x.shape[:-1].numel() * (inputs * outputs + thin)
+
+
 _FORMULAS: dict[type, Any] = {
     calls.Softmax: _softmax,
     calls.Scan: _scan,
     calls.TopKeys: lambda call, _: 2 * call.q.numel() * call.k.shape[1],
     calls.TopBlocks: lambda call, _: 2 * call.q.numel() * call.members.shape[1] * call.centres,
     calls.Int8Linear: lambda call, _: 2 * call.x.numel() * call.outputs,
+    calls.Int8Adapted: _adapted,
     calls.HashBits: lambda call, _: 2 * call.x.numel() * call.planes.shape[0],
 }
 

@@ -124,7 +124,8 @@ class Operator:
         tensors, kept, ctx.watches = list(inputs[: self.tensors]), output, []
         ctx.kinds = [None if x is None else (x.shape, x.dtype) for x in tensors]
         if hasattr(self.call_type, "unread"):
-            unread, kept = self.call_type(*inputs[:-1]).unread(ctx.needs_input_grad), []
+            unread = self.call_type(*inputs[:-1]).unread(ctx.needs_input_grad)
+            kept = output[self.outputs :]
             tensors[: len(unread)] = [
                 None if u else x for x, u in zip(tensors, unread, strict=False)
             ]

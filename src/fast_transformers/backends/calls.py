@@ -22,7 +22,7 @@ from torch import Tensor
 
 from .._support import memory
 from .._support.boundaries import host_values
-from .._support.torch_internals.modes import step_recorder
+from .._support.torch_internals.modes import pass_recorder, step_recorder
 from . import int8
 
 DROPOUT_BITS = 24
@@ -49,6 +49,13 @@ def sequences(cu_seqlens: Tensor | None, length: int) -> list[tuple[int, int]]:
         if stop < start:
             raise ValueError(f"cu_seqlens falls from {start} to {stop}, but must never decrease.")
     return spans
+
+
+def check_boundaries(cu_seqlens: Tensor | None, length: int) -> None:
+    if cu_seqlens is not None and (recorder := pass_recorder()):
+        recorder.beforehand(sequences, cu_seqlens, length)
+    else:
+        sequences(cu_seqlens, length)
 
 
 def check_scale(scale: float) -> None:
@@ -107,7 +114,7 @@ class Softmax(NamedTuple):
     keep_wide: bool = False
 
     def validate(self) -> None:
-        sequences(self.cu_seqlens, self.q.shape[1])
+        check_boundaries(self.cu_seqlens, self.q.shape[1])
         if self.indices is not None and self.indices.is_cpu and self.indices.numel():
             largest, keys = int(self.indices.max()), self.k.shape[1]
             if largest >= keys:
@@ -196,7 +203,7 @@ class Scan(NamedTuple):
         return needs
 
     def validate(self) -> None:
-        sequences(self.cu_seqlens, self.q.shape[1])
+        check_boundaries(self.cu_seqlens, self.q.shape[1])
         check_scale(self.scale)
         decay = self.log_decay
         # Elsewhere than on a CPU, looking at a value would stall the device. A recorded step must
@@ -331,7 +338,7 @@ class Convolution(NamedTuple):
     return_state: bool
 
     def validate(self) -> None:
-        sequences(self.cu_seqlens, self.x.shape[1])
+        check_boundaries(self.cu_seqlens, self.x.shape[1])
 
     def empty_results(self) -> tuple[Tensor, ...]:
         x, reach = self.x, self.weight.shape[1] - 1

@@ -88,7 +88,7 @@ def padded(x: Tensor) -> Tensor:
 
 def ordered_dot(x: Tensor, y: Tensor) -> Tensor:
     """(..., 1), for a multiple of 64 channels. Every back end adds the terms in this order."""
-    sums = reduce(torch.add, (x * y).split(64, -1))
+    sums: Tensor = reduce(torch.add, (x * y).split(64, -1))
     while sums.shape[-1] > 1:
         sums = torch.add(*sums.chunk(2, -1))
     return sums
@@ -99,13 +99,14 @@ def _spread(x: Tensor) -> Tensor:
 
     Done twice, it multiplies by a run's size, and with thirds by 9 as well.
     """
-    for level in range(mixed_together(x.shape[-1]).bit_length() - 1):
-        a, b = x.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
-        x = torch.stack([a + b, a - b], -2).flatten(-3)
-    if x.shape[-1] % 3:
-        return x
-    a, b, c = x.chunk(3, -1)
-    return torch.cat([a - 2 * (b + c), b - 2 * (a + c), c - 2 * (a + b)], -1)
+    x = x.movedim(-1, 0).contiguous()  # Or the first levels would work on runs of one and two.
+    for level in range(mixed_together(x.shape[0]).bit_length() - 1):
+        a, b = x.unflatten(0, (-1, 2, 1 << level)).unbind(1)
+        x = torch.stack([a + b, a - b], 1).flatten(0, 2)
+    if x.shape[0] % 3 == 0:
+        a, b, c = x.chunk(3)
+        x = torch.cat([a - 2 * (b + c), b - 2 * (a + c), c - 2 * (a + b)])
+    return x.movedim(0, -1).contiguous()
 
 
 def _columns(packed: Tensor) -> tuple[Tensor, Tensor]:

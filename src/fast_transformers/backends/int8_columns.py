@@ -63,12 +63,11 @@ def _says(pieces: Callable[[], Iterator[Tensor]]) -> Tensor:
     It must be large both as it stands and in the columns' typical units. These are geometric means,
     which an outlier hardly moves.
     """
-    sums = (
-        torch.stack([rows.abs().log_().nan_to_num_(neginf=0).sum(0), rows.count_nonzero(0)])
-        for rows in pieces()
-    )
-    logarithms, counts = reduce(torch.add, sums)
-    units = torch.stack([torch.ones_like(counts), (-2 * logarithms / counts.clamp(min=1)).exp()], 1)
+    exponents = (rows.view(torch.int64) >> 52 & 2047 for rows in pieces())  # 0 only for a zero
+    sums = (torch.stack([x.sum(0), x.clamp_(max=1).sum(0)]) for x in exponents)
+    totals, counts = reduce(torch.add, sums).double()
+    typical = ((totals - 1023 * counts) / counts.clamp(min=1)).round()
+    units = torch.stack([torch.ones_like(typical), (-2 * typical).exp2()], 1)
     sizes = torch.cat([rows.square() @ units for rows in pieces()])
     sizes = sizes.where(sizes > 0, torch.nan)
     return (sizes.nanmedian(0).values / sizes).amax(1).clamp(max=1).nan_to_num(0)

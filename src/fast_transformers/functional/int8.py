@@ -7,7 +7,7 @@ from .. import _operators
 from .._support.torch_internals.tensors import recorded
 from ..backends import calls, int8, native
 from .checks import FLOATS
-from .dense import activate, suits_kernel
+from .dense import activate, is_dense, suits_kernel
 
 _MOST_SPREADS = 32  # Up to which a row's peak leaves four steps of int8 to a typical spread.
 
@@ -33,10 +33,35 @@ def linear(
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     bias = bias.float() if bias is not None and bias.dtype is torch.float64 else bias
-    is_apart = recorded(x, bias) or (activation == "swiglu" and outputs % 32)
+    is_apart = recorded(x, bias) or (activation in calls.JOINED and outputs % 32)
     fused = "none" if is_apart else activation
     (y,) = _operators.int8_linear(calls.Int8Linear(x, bias, packed, outputs, fused))
     return y if fused == activation else activate(y, activation)
+
+
+def suits_adapted(
+    x: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, shape: tuple[int, int]
+) -> bool:
+    """Whether `adapted` takes these: all in one dtype, without autocast, and of fitting shapes."""
+    return (
+        is_dense(x, bias, down, up)
+        and x.dtype is down.dtype is up.dtype
+        and not torch.is_autocast_enabled("cpu")
+        and (down.dim(), up.dim()) == (2, 2)
+        and (up.shape[0], down.shape[1]) == shape
+        and (x.shape[-1], up.shape[1]) == (shape[1], down.shape[0])
+        and (bias is None or bias.shape == shape[:1])
+        and bool(x.numel() and down.numel())
+    )
+
+
+def adapted(
+    x: Tensor, packed: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+) -> Tensor:
+    """x Wᵀ + bias + scale · x downᵀ upᵀ, for tensors that pass `suits_adapted`."""
+    _check(packed, (up.shape[0], down.shape[1]))
+    call = calls.Int8Adapted(x.contiguous(), bias, down, up, packed, scale)
+    return _operators.int8_adapted(call)[0]
 
 
 def lookup(tokens: Tensor, packed: Tensor, shape: tuple[int, int], like: Tensor) -> Tensor:

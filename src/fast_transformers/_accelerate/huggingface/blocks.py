@@ -115,7 +115,7 @@ class GatedNetwork(Block):
                 x, activation, *(y for z in parts for y in (z.weight, z.bias))
             )
         if recorded(x):
-            hidden = dense.gated(*(_project(part, x) for part in parts[:2]), activation)
+            hidden = dense.gated(_project(parts[0], x), _project(parts[1], x), activation)
         else:
             hidden = _gated(_project(module.gate_proj, x, activation), _project(module.up_proj, x))
         return _project(module.down_proj, hidden)

@@ -45,7 +45,7 @@ class _Labels(Tensor):
             and args
             and type(args[0]) is cls
         ):
-            return super().__torch_function__(func, types, args, kwargs)
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         with as_plain_tensors():
             call = func if func is not functional.cross_entropy else _cross_entropy
             return call(*args, **kwargs or {})

@@ -5,9 +5,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._layers.dense import dropout_rate
+from ..._layers.quantized import QuantizedLinear
 from ..._support.names import names_in
-from ...functional import dense
+from ...functional import dense, int8
 from .limits import obstacle
+from .route import ROUTED, stacked
 from .torch_layers import is_bare
 from .watch import Watched, under
 
@@ -45,6 +47,8 @@ class Lora(Watched):
         names = [name for name in layer.active_adapters if name in layer.lora_A]
         if not all(map(self._is_usual, names)):
             return super().run(x)
+        if len(names) == 1 and (y := self._with_int8_base(x, names[0])) is not None:
+            return y
         y = layer.base_layer(x)
         dtype = y.dtype
         for name in names:
@@ -54,6 +58,24 @@ class Lora(Watched):
             thin = dense.linear(dropped, down.weight) * layer.scaling[name]
             y = self.counted(dense.linear, thin, up.weight, addend=y)
         return y.to(dtype)
+
+    def _with_int8_base(self, x: Tensor, name: str) -> Tensor | None:
+        """The whole layer as one operator, if nobody could miss the call of its base."""
+        layer, base = self.module, self.module.base_layer
+        scale, down, up = layer.scaling[name], layer.lora_A[name].weight, layer.lora_B[name].weight
+        if (
+            type(base) is not QuantizedLinear
+            or not is_bare(base, nn.Linear)
+            or dropout_rate(layer.lora_dropout[name])
+            or not isinstance(scale, (float, int))
+            or not int8.suits_adapted(x, base.bias, down, up, (base.out_features, base.in_features))
+            or not base.weight.packed.is_cpu
+        ):
+            return None
+        y = self.counted(int8.adapted, x, base.weight.packed, base.bias, down, up, float(scale))
+        for route in stacked(base):  # An adapter that came later is in no report, but its base is.
+            route.calls[ROUTED] += 1
+        return y  # type: ignore[no-any-return]
 
     def _is_usual(self, name: str) -> bool:
         layer = self.module

@@ -24,15 +24,24 @@ from ._dense import (
     norm_backward,
     outruns_torch,
     torch_is_tuned,
+    torch_wins,
 )
-from ._int8 import cache_rows, int8_linear, int8_linear_backward, lookup, sample
+from ._int8 import (
+    cache_rows,
+    int8_adapted,
+    int8_adapted_backward,
+    int8_linear,
+    int8_linear_backward,
+    lookup,
+    sample,
+)
 from ._library import launches
 from ._program import ADDRESS, SCRATCH, SIZES, STRIDES, Patch, Program, run_kernel
 from ._rotary import rotate
 from ._scan import scan, scan_backward
 from ._selection import hash_bits, kmeans, top_blocks, top_keys
 from ._selective import selective_scan, selective_scan_backward
-from ._softmax import softmax, softmax_backward
+from ._softmax import softmax, softmax_backward, stored_softmax
 
 SERVES = {"softmax": _softmax.SERVES, "scan": _scan.SERVES}
 LONGEST = 2**31 - 2**10  # Positions travel in 32-bit lanes, a whole tile at a time.

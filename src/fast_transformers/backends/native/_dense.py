@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._support import memory
+from ..._support.torch_internals.modes import step_recorder
 from ..calls import Activate, Gate, Linear, Norm
 from . import _library
 
@@ -30,6 +31,8 @@ def torch_is_tuned(dtype: torch.dtype) -> bool:
 
 def outruns_torch(x: Tensor, weight: Tensor) -> bool:
     """Whether our kernel is the fastest way to x Wᵀ on this processor."""
+    if (recorder := step_recorder()) and recorder.records_module:
+        return True  # torch's product would leave all the module's work to Python.
     outputs, width = weight.shape
     rows, dtype = x.numel() // width, x.dtype
     if rows <= _FEW_ROWS and weight.stride(1) == 1:
@@ -38,9 +41,12 @@ def outruns_torch(x: Tensor, weight: Tensor) -> bool:
         return True
     if rows * width * outputs < _WORTH_PANELS or min(outputs, width, rows) < _NARROWEST:
         return False
-    return not torch_is_tuned(dtype) and not (
-        dtype is torch.bfloat16 and _library.active().has_pair_dots
-    )
+    return not torch_wins(dtype)
+
+
+def torch_wins(dtype: torch.dtype) -> bool:
+    """Whether torch is the faster at large products."""
+    return torch_is_tuned(dtype) or (dtype is torch.bfloat16 and _library.active().has_pair_dots)
 
 
 def lacks_instructions(dtype: torch.dtype) -> bool:
@@ -70,6 +76,18 @@ def linear(call: Linear) -> tuple[Tensor, ...]:
         if activation != "none":
             (y,) = activate(Activate(y, None, None, activation, 0.0))
         return (y if addend is None else y.add_(addend),)
+
+
+def add_product(y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """y += x Wᵀ, for a contiguous y."""
+    rows, table = (z.reshape(-1, z.shape[-1]) for z in (x, y))
+    if outruns_torch(x, weight):
+        tables = {"x": rows, "addend": table, "y": table}
+        _library.active().run("linear", **tables, weight=weight, bias=None, activation="none")
+    else:
+        with torch.no_grad():
+            table.addmm_(rows, weight.t())
+    return y
 
 
 def linear_backward(call: Linear, results: object, *wanted: Any) -> list[Tensor]:
