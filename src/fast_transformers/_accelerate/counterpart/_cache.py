@@ -28,39 +28,42 @@ class Unfit(Exception):
 
 
 def _releasing(name: str) -> property:
-    def write(layer: "_Holding", value: Any) -> None:
-        _Holding.release(layer)
+    def write(layer: "StoredLayer", value: Any) -> None:
+        StoredLayer.release(layer)
         setattr(layer, name, value)
 
-    def read(layer: "_Holding") -> Any:
-        _Holding.release(layer)
+    def read(layer: "StoredLayer") -> Any:
+        StoredLayer.release(layer)
         return getattr(layer, name)
 
     return property(read, write)
 
 
-class _Holding:
-    """Goes before a layer class of transformers."""
+class StoredLayer(DynamicLayer):
+    """A DynamicLayer, while its keys and values are a part of some StoredKeys."""
 
-    _plain: type
+    _plain: type[DynamicLayer] = DynamicLayer
     _place: tuple[StoredKeys, int]  # The state, and this layer's index in it.
     keys, values = _releasing("keys"), _releasing("values")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        _Holding.release(self)
+        StoredLayer.release(self)
         return self.__reduce_ex__(protocol)
+
+    def get_seq_length(self) -> int:
+        return self._place[0].length
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if beam_idx.dim() == 1 and beam_idx.dtype in (torch.int32, torch.int64):
             indices = tuple(beam_idx.tolist())
             if self._change(indices, lambda stored: stored.reorder(indices)):
                 return
-        self._plain.reorder_cache(self, beam_idx)  # type: ignore[attr-defined]
+        self._plain.reorder_cache(self, beam_idx)
 
     def crop(self, tokens_to_remove: int) -> None:
         count = -int(tokens_to_remove)
         if not self._change(count, lambda stored: self._cropped(stored, count)):
-            self._plain.crop(self, tokens_to_remove)  # type: ignore[attr-defined]
+            self._plain.crop(self, tokens_to_remove)
 
     def _cropped(self, stored: StoredKeys, count: int) -> StoredKeys | None:
         return stored.truncate(stored.length - count) if 0 <= count < stored.held else None
@@ -88,14 +91,7 @@ class _Holding:
             own.pop("_place", None)
 
 
-class StoredLayer(_Holding, DynamicLayer):
-    _plain = DynamicLayer
-
-    def get_seq_length(self) -> int:
-        return self._place[0].length
-
-
-class StoredWindowLayer(_Holding, DynamicSlidingWindowLayer):
+class StoredWindowLayer(StoredLayer, DynamicSlidingWindowLayer):
     _plain = DynamicSlidingWindowLayer
 
     def hold(self, stored: StoredKeys, index: int) -> None:
@@ -172,7 +168,7 @@ class Group(NamedTuple):
 
     def release(self) -> None:
         for layer in self.layers:
-            _Holding.release(layer)
+            StoredLayer.release(layer)
 
     def hold(self, stored: StoredKeys) -> None:
         if self.window is not None and not self.keeps_all:
