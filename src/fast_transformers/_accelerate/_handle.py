@@ -33,8 +33,14 @@ class Acceleration(Routes):
                 groups[type(route.module).__name__, route.label].append(route)
         routed, waiting = [], []
         left = [f"The plain path runs, because {x}" for found in FAULTS.values() for x in found]
-        left += [f"{count} × {name}: {reason}" for (name, reason), count in self.left.items()]
         fused = {part for route in self.routes if route.calls[ROUTED] for part in route.absorbed()}
+        done = {
+            type(x).__name__
+            for route in self.routes
+            if {*+route.calls} == {ROUTED}
+            for x in route.absorbed()
+        }
+        left += [f"{n} × {name}: {why}" for (name, why), n in self.left.items() if name not in done]
         for (name, label), routes in groups.items():
             calls = sum((route.calls.copy() for route in routes), Counter[str]())
             title = f"{len(routes)} × {name}: {label}"

@@ -91,6 +91,8 @@ def _patterns(exclude: Any) -> list[str]:
 def _without_routes(model: nn.Module) -> Iterator[None]:
     """An earlier `accelerate` is no patch. Its route rests once the layer has another class."""
     routed = {x: vars(x)["forward"] for x in model.modules() if _is_only_routed(x)}
+    for route in (route for module in model.modules() for route in stacked(module)):
+        route.forget()
     for module in routed:
         del vars(module)["forward"]
     try:

@@ -176,8 +176,9 @@ def is_plain_rotation(function: Any) -> bool:
 
 def function_in(value: Any) -> Any:
     """The `kernels` package wraps some functions in a module, which holds them in a closure."""
-    is_wrapped = isinstance(value, nn.Module)
-    return inspect.getclosurevars(type(value).forward).nonlocals["func"] if is_wrapped else value
+    if not isinstance(value, nn.Module):
+        return value
+    return inspect.getclosurevars(type(value).forward).nonlocals.get("func", value)
 
 
 def rotation(
@@ -196,7 +197,7 @@ def rotation(
     )
     with torch.no_grad() if trains else nullcontext():
         fits = fits and dense.suits_kernel(q, k, cos, sin)
-    if fits and q.dtype is k.dtype is cos.dtype is sin.dtype:
+    if fits and q.dtype is k.dtype is cos.dtype is sin.dtype and is_plain_rotation(theirs):
         batch, _, length, width = q.shape
         shapes = (batch, length, width), (1, length, width)
         if (

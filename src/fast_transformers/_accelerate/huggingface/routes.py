@@ -6,9 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ..._families import part_for
 from ..._support.names import names_in
 from ..._support.options import check_is_module
 from ...functional.dense import linear
+from ..counterpart import Counterpart
 from ..padding import start
 from ..routes.limits import obstacle
 from ..routes.route import Route, Routes
@@ -36,6 +38,7 @@ def route_for(module: nn.Module) -> type[Route] | None:
 
 def assistants_for(module: nn.Module) -> list[type[Route]]:
     helps = {
+        Counterpart: part_for(module) is not None,
         Packing: is_hybrid(module) and any(map(is_mixer, module.modules())),
         Upkeep: needs_upkeep(module),
         CausalLoss: has_causal_loss(module),

@@ -15,7 +15,7 @@ So real positions are right in any model, and no family needs code of its own.
 from ._inputs import mask_argument
 from ._lazy import Followed, attend, rowwise, start
 from ._route import SkipPadding
-from ._stacks import is_padded, through_stack
+from ._stacks import is_padded, through_stack, without_laziness
 
 __all__ = [
     "Followed",
@@ -26,4 +26,5 @@ __all__ = [
     "rowwise",
     "start",
     "through_stack",
+    "without_laziness",
 ]

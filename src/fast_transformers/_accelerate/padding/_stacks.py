@@ -33,12 +33,8 @@ def through_stack(
     stack: Callable[..., Any], given: dict[str, Any], weights: Sequence[Tensor], draws: bool
 ) -> Any:
     """stack(**given), which takes `skip_padding` too. The rest is as for `rowwise`."""
-    hidden = {name: _tokens(given.get(name), given.get(mask)) for name, mask in _MASKS.items()}
-    if all(type(x) is not Lazy or hidden.get(name) for name, x in given.items()):
-        whole = {name: _with_any_padding(x) for name, x in given.items()}
-    else:
-        whole, hidden = {name: _true(x) for name, x in given.items()}, {}
-    if (tokens := hidden.get("inputs")) is None:
+    whole = without_laziness(given)
+    if (tokens := _tokens(given["inputs"], given.get("real"))) is None:
         return stack(**whole)
     scope, axes = current.scope, tokens.usual_axes()
     assert scope is not None
@@ -53,13 +49,15 @@ def through_stack(
     return Lazy.of(rows, scope, Slot(number, 0))
 
 
-def _with_any_padding(x: Any) -> Any:
-    if type(x) is Lazy and isinstance(x.form, Rows):
+def without_laziness(given: dict[str, Any]) -> dict[str, Any]:
+    """A stack's arguments as whole tensors: with zeros for padding that it hides, or true."""
+    for name, x in given.items():
+        if type(x) is Lazy and not is_padded(x, given.get(_MASKS.get(name, ""))):
+            x.needs_its_padding("a mask does not hide its padding")
+    return {name: _whole(x) for name, x in given.items()}
+
+
+def _whole(x: Any) -> Any:
+    if type(x) is Lazy and isinstance(x.form, Rows) and x.scope.is_open:
         return x.form.filled()
-    return x.whole() if isinstance(x, Followed) else x
-
-
-def _true(x: Any) -> Any:
-    if type(x) is Lazy:
-        x.needs_its_padding("a mask does not hide its padding")
     return x.whole() if isinstance(x, Followed) else x

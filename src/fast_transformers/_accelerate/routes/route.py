@@ -60,6 +60,9 @@ class Route:
         """The children whose work `run` does without calling them."""
         return []
 
+    def forget(self) -> None:
+        """Lets go of whatever it holds of the module's weights."""
+
     @never_starts_a_graph
     def stock(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.previous is not None:

@@ -1,0 +1,133 @@
+"""The route that runs a model's counterpart in its place."""
+
+import inspect
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import modeling_outputs
+
+from ..._families import Body, Unimplemented, part_for
+from ..._support.names import by_name
+from ..._support.torch_internals.backward import in_checkpoint
+from ..._support.torch_internals.tensors import ordinary
+from ..padding import is_padded, through_stack, without_laziness
+from ..routes.limits import obstacle
+from ..routes.route import ROUTED, Route
+from ..routes.watch import under
+from . import _inspection
+from ._arguments import Lacking, check_attention, for_body
+from ._trial import Trials
+from .decoding import decode
+
+
+@dataclass
+class _Built:
+    """The body for the model as it is now, or the reason for which there is none."""
+
+    watch: _inspection.Watch
+    body: Body | str
+    weights: list[Tensor]
+
+
+class Counterpart(Route):
+    label = "our own layers in its place"
+    skips_padding = True
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.names = list(inspect.signature(self.replaced).parameters)[1:]
+        self._lock = threading.Lock()
+        self.forget()
+
+    def forget(self) -> None:
+        self._built: _Built | None = None
+        self._trials = Trials()
+
+    def absorbed(self) -> list[Any]:
+        return list(self.module.modules())[1:]
+
+    def run_watched(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.declines("a TorchFunctionMode follows the model")
+        return self.stock(*args, **kwargs)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            output = under(None, self._compute, (by_name(self.names, args) | kwargs,), {})
+        except Lacking as reason:
+            self.declines(str(reason))
+        else:
+            self.calls[ROUTED] += 1
+            return output
+        return self.stock(*args, **kwargs)
+
+    def _compute(self, given: dict[str, Any]) -> Any:
+        model, config = self.module, self.module.config
+        if reason := _surroundings(model):
+            raise Lacking(reason)
+        if (part := part_for(model)) is None:
+            raise Lacking("its class has changed")
+        found = for_body(part, model, self.names, given)
+        built = self._build(part, found["inputs"])
+        if isinstance(body := built.body, str):
+            raise Lacking(body)
+        cache, wants_cache = given.get("cache"), given.get("use_cache")
+        if wants_cache is None:
+            wants_cache = part.causal and config.use_cache
+        check_attention(part, config, found, has_cache=wants_cache or cache is not None)
+        if part.embed is not None:
+            found["inputs"] = part.embed(model, found["inputs"])
+
+        if wants_cache or cache is not None:
+            if not (part.causal and wants_cache):
+                raise Lacking("it is given a cache, or use_cache, that it does not fill")
+            if is_padded(found["inputs"], found.get("real")):
+                raise Lacking("it fills a cache while its padding is skipped")
+            hidden, cache = _decoded(model, body, without_laziness(found), cache)
+        else:
+            hidden = through_stack(body, found, built.weights, draws=model.training)
+
+        results = {"last_hidden_state": hidden} | ({} if cache is None else {"cache": cache})
+        if (pooler := getattr(model, part.pooler or "", None)) is not None:
+            results["pooler_output"] = pooler(hidden)
+        output = getattr(modeling_outputs, part.output)(**results)
+        return output if _wants_dict(config, given) else output.to_tuple()
+
+    def _build(self, part: Any, inputs: Tensor) -> _Built:
+        if (built := self._built) is not None and built.watch.holds():
+            return built
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            model, self._built = self.module, None
+            watch = _inspection.Watch(model)
+            body = _inspection.obstacle(model) or self._trials.failure(part, model, inputs)
+            try:
+                body = body or part.borrow(model)
+            except Unimplemented as error:
+                body = str(error).rstrip(".")
+            built = self._built = _Built(watch, body, list(model.parameters()))
+        return built
+
+
+def _surroundings(model: Any) -> str | None:
+    if in_checkpoint() or (
+        model.training and torch.is_grad_enabled() and model.is_gradient_checkpointing
+    ):
+        return "a checkpoint runs it"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    return obstacle(torch.empty(0, device="cpu")) or (None if ordinary() else "a tracer follows it")
+
+
+def _decoded(model: Any, body: Body, found: dict[str, Any], cache: Any) -> tuple[Tensor, Any]:
+    names = "positions", "types", "memory", "memory_real"
+    options = {name: found.get(name) for name in names}
+    result = decode(model, body, found["inputs"], found.get("real"), **options, cache=cache)
+    if isinstance(result, str):
+        raise Lacking(result)
+    return result
+
+
+def _wants_dict(config: Any, given: dict[str, Any]) -> bool:
+    return given.get("return_dict", config.return_dict) is not False

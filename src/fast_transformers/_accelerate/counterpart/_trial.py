@@ -1,0 +1,67 @@
+"""Before a counterpart runs, it must match its model. A change upstream then costs only speed."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._families import Part, Unimplemented
+from ..._layers.quantized_weight import Int8Weight
+from ..padding import Followed
+from . import _inspection
+
+# Of the result's norm. With rounded weights or states, two right ways drift further apart.
+_TOLERANCE, _ROUGH_TOLERANCE = 1e-3, 0.15
+
+
+class Trials:
+    """Remembers the blueprint and the verdict of the last config, since both take a while."""
+
+    def __init__(self) -> None:
+        self._config: str | None = None
+        self._blueprint: Any = None
+        self._has_matched = False
+
+    def failure(self, part: Part, model: Any, inputs: Tensor) -> str | None:
+        """`inputs` are those of a call. Only a sound or an image is taken from them."""
+        try:
+            part.plan(model.config)
+            if (config := repr(model.config.to_dict())) != self._config:
+                self._blueprint = _inspection.blueprint(model)
+                self._config, self._has_matched = config, False
+            if reason := _inspection.difference(model, self._blueprint):
+                return reason
+            if not self._has_matched:
+                twin = _inspection.filled(self._blueprint, model)
+                self._has_matched = _matches(part, twin, inputs)
+        except Unimplemented as error:
+            return str(error).rstrip(".")
+        except Exception as error:  # Whatever a changed release of transformers may raise.
+            return f"its trial raised {error!r:.80}"
+        return None if self._has_matched else "our layers do not match it on a small input"
+
+
+def _matches(part: Part, model: Any, inputs: Any) -> bool:
+    ours: dict[str, Any] = {}
+    if part.embed is None:
+        length = min(getattr(model.config, "max_position_embeddings", 12) // 2, 6)
+        ids = torch.arange(2 * length, device="cpu").view(2, -1) * 7 % 23
+        ids %= model.get_input_embeddings().weight.shape[0]
+        real = torch.ones_like(ids, dtype=torch.bool)
+        real[1, -1] = False
+        theirs = {"input_ids": ids, "attention_mask": real}
+        ours |= {"inputs": ids, "real": real}
+    else:
+        sample = (inputs.whole() if isinstance(inputs, Followed) else inputs)[:1].detach()
+        theirs = {next(iter(inspect.signature(model.forward).parameters)): sample}
+        ours["inputs"] = part.embed(model, sample)
+    if part.cross:
+        waves = torch.arange(2 * 3 * model.config.hidden_size, device="cpu").square().sin()
+        theirs["encoder_hidden_states"] = ours["memory"] = waves.view(2, 3, -1).to(model.dtype)
+    expected = model(**theirs, return_dict=True).last_hidden_state.float()
+    error = (part.borrow(model)(**ours).float() - expected).norm()
+    is_exact = model.dtype is torch.float32 and not any(
+        isinstance(x, Int8Weight) for x in model.parameters()
+    )
+    return bool(error <= (_TOLERANCE if is_exact else _ROUGH_TOLERANCE) * expected.norm())
