@@ -9,6 +9,8 @@ from ._layers.padding import with_tame_padding
 from ._masks.lengths import padding_mask
 from ._masks.objects import MaskLike, is_unspecified, mask_or_all, mask_or_unspecified
 from ._masks.resolving import rename_arguments, resolve_masks
+from ._masks.rules import by_rule, real_tokens, rule_of
+from ._replay.passes import may_replay_pass, replayed_pass
 from ._support.values import MaskError
 from .events import EventDispatcher
 from .functional.checks import checked_cu_seqlens
@@ -116,6 +118,12 @@ class TransformerEncoder(Stack):
         positions: Tensor | None,
     ) -> Tensor:
         attn_mask, length_mask = _self_masks(x, attn_mask, length_mask)
+        if may_replay_pass(self, x) and (rule := rule_of(attn_mask, x, x)):
+            real, tokens = real_tokens(length_mask, x), "NL" if cu_seqlens is None else ".L"
+            inputs = real and (x, *real, cu_seqlens, positions)
+            axes = f"{tokens}.", tokens, "B", tokens
+            if inputs and (y := replayed_pass(self, _encode, inputs, axes, rule)) is not None:
+                return y
         extras = _given(_read_once(cu_seqlens, x), positions)
         for layer in self.layers:
             x = layer(x, attn_mask=attn_mask, length_mask=length_mask, **extras)
@@ -197,6 +205,14 @@ class TransformerDecoder(Stack):
         x_mask, x_length_mask = _self_masks(x, x_mask, x_length_mask, "x_mask", "x_length_mask")
         memory_mask, memory_length_mask = _memory_masks(x, memory, memory_mask, memory_length_mask)
         _check_causality(self.layers, "self_attention", x_mask, "x_mask")
+        if cu_seqlens is None and may_replay_pass(self, x):
+            rules = rule_of(x_mask, x, x), rule_of(memory_mask, x, memory)
+            real = real_tokens(x_length_mask, x)
+            memory_real = real_tokens(memory_length_mask, memory)
+            if real and memory_real and all(rules):
+                inputs, axes = (x, memory, *real, *memory_real), ("NL.", "NS.", "NL", "NS")
+                if (y := replayed_pass(self, _decode, inputs, axes, *rules)) is not None:
+                    return y
         cu_seqlens = _read_once(cu_seqlens, x)
         for layer in self.layers:
             x = layer(
@@ -210,6 +226,30 @@ class TransformerDecoder(Stack):
             )
             self._report(x)
         return self._finish(x)
+
+
+def _encode(
+    encoder: TransformerEncoder,
+    x: Tensor,
+    real: Tensor | None,
+    cu_seqlens: Tensor | None,
+    positions: Tensor | None,
+    rule: type[BaseMask],
+) -> Tensor:
+    """A pass as it is recorded: its masks are tensors and rules."""
+    return encoder._encode(x, by_rule(rule, x, x), real, cu_seqlens, positions)
+
+
+def _decode(
+    decoder: TransformerDecoder,
+    x: Tensor,
+    memory: Tensor,
+    real: Tensor | None,
+    memory_real: Tensor | None,
+    *rules: type[BaseMask],
+) -> Tensor:
+    masks = by_rule(rules[0], x, x), real, by_rule(rules[1], x, memory), memory_real
+    return decoder.forward(x, memory, *masks)
 
 
 def _attend(

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .._layers.dense import dropped
 from .._layers.embeddings import Embeddings
+from .._replay.passes import may_replay_pass, replayed_pass
 from .._support.values import can_read
 from .plan import SLIDING, Plan
 
@@ -66,6 +67,13 @@ class Body(nn.Module):
         cu_seqlens: Tensor | None = None,
     ) -> Tensor:
         """All the arithmetic. The first three arguments come from `embedding.checked`."""
+        if may_replay_pass(self, inputs):
+            each = "NL" if cu_seqlens is None else ".L"
+            places = [x if x is None else _for_each(x, inputs) for x in (positions, types)]
+            given = inputs, *places, real, memory, memory_real, cu_seqlens
+            axes = each.ljust(inputs.dim(), "."), each, each, each, "NS.", "NS", "B"
+            if (y := replayed_pass(self, Body.run, given, axes)) is not None:
+                return y
         x = self.embedding.embed(inputs, positions, types)
         if self.cross:
             x = self.stack(x, memory, x_length_mask=real, memory_length_mask=memory_real)
@@ -89,6 +97,11 @@ class Body(nn.Module):
         y = self.run(*packed, cu_seqlens=nn.functional.pad(real.sum(1).cumsum(0), (1, 0)))[0]
         padded = y.new_zeros(real.numel(), y.shape[1])
         return padded.index_copy_(0, real.flatten().nonzero()[:, 0], y).view(*real.shape, -1)
+
+
+def _for_each(ids: Tensor, inputs: Tensor) -> Tensor:
+    """A row for each sample, so that one recording serves every batch size."""
+    return ids.expand(len(inputs), -1) if ids.shape[0] == 1 != inputs.shape[0] else ids
 
 
 def _if_padded(real: Tensor | None) -> Tensor | None:

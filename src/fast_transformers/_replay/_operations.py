@@ -42,20 +42,11 @@ def as_kernel_calls(
     for operation, operands, target in _parts(name.strip("_"), args, kwargs, result, like):
         if not target.numel():
             continue
-        if target.dtype == torch.int64 and operation == "add":
-            dtypes: Any = (torch.int64,)
-        elif target.dtype in _FLOATS:
-            dtypes = _FLOATS
-        else:
-            raise Unrecordable
+        wide = check_dtypes(operation, operands, target.dtype)
         tensors = [
-            x
-            if isinstance(x, Tensor)
-            else like(torch.tensor(x, dtype=dtypes[0], device="cpu"), None)
+            x if isinstance(x, Tensor) else like(torch.tensor(x, dtype=wide, device="cpu"), None)
             for x in operands
         ]
-        if any(x.dtype not in dtypes for x in tensors):
-            raise Unrecordable
         y, a, *b = _as_4d(target, tensors, like)
         yield {"operation": operation, "a": a, "b": b[0] if b else None, "y": y}
 
@@ -75,21 +66,42 @@ def _parts(
     ):
         x, axis = args[0], options["dim"] % y.dim()
         yield "copy", [like(x.unsqueeze(axis + 1), x)], like(y.unflatten(axis, (-1, args[1])), y)
-    elif name == "clamp" and len(args) == 1 and options.keys() in ({"min"}, {"max"}):
-        ((bound, value),) = options.items()
-        yield "maximum" if bound == "min" else "minimum", [args[0], value], y
-    elif options:
-        raise Unrecordable
-    elif len(args) == 1 and name in _UNARY:
-        yield _UNARY[name], args, y
-    elif len(args) == 1 and name in _WITH_CONSTANT:
-        yield _WITH_CONSTANT[name][0], [args[0], _WITH_CONSTANT[name][1]], y
-    elif len(args) == 2 and name in _BINARY:
-        yield _BINARY[name], args, y
-    elif len(args) == 2 and name in _REVERSED:
-        yield _REVERSED[name], args[::-1], y
     else:
-        raise Unrecordable
+        yield *arithmetic(name, args, kwargs), y
+
+
+def arithmetic(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[str, Any]:
+    """The kernel's operation and its operands, for a function of torch that works on each entry."""
+    name, options = name.strip("_"), {key: x for key, x in kwargs.items() if x is not False}
+    if name == "clamp" and len(args) == 1 and options.keys() in ({"min"}, {"max"}):
+        ((bound, value),) = options.items()
+        return "maximum" if bound == "min" else "minimum", [args[0], value]
+    if options:
+        raise Unrecordable(f"No kernel has {name} with {list(options)}.")
+    if len(args) == 1 and name in _UNARY:
+        return _UNARY[name], args
+    if len(args) == 1 and name in _WITH_CONSTANT:
+        return _WITH_CONSTANT[name][0], [args[0], _WITH_CONSTANT[name][1]]
+    if len(args) == 2 and name in _BINARY:
+        return _BINARY[name], args
+    if len(args) == 2 and name in _REVERSED:
+        return _REVERSED[name], args[::-1]
+    raise Unrecordable(f"No kernel has {name}.")
+
+
+def check_dtypes(operation: str, operands: Any, result: torch.dtype) -> torch.dtype:
+    """Checks that the kernel takes them, and returns the dtype for an operand that is a number."""
+    dtypes = (torch.int64,) if result == torch.int64 and operation == "add" else _FLOATS
+    if any(x not in dtypes for x in [result, *(x.dtype for x in tensors_in(operands))]):
+        raise Unrecordable(f"No kernel has {operation} for these dtypes.")
+    return dtypes[0]
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    found = []
+    for x in values:
+        found += [x] if isinstance(x, Tensor) else tensors_in(x) if type(x) in (list, tuple) else []
+    return found
 
 
 def _as_4d(target: Tensor, operands: list[Tensor], like: Like) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,11 +14,10 @@ from .._support.torch_functions import writes
 from .._support.torch_internals.modes import without_function_modes
 from .._support.torch_internals.tensors import is_strided, ordinary
 from ..backends import native
-from ._operations import COPIES, METADATA, VIEWS, Unrecordable, as_kernel_calls
+from ._operations import COPIES, METADATA, VIEWS, Unrecordable, as_kernel_calls, tensors_in
 from ._recording import LOOSE_WORDS, Growth, Recording, other_sizes
+from ._scratch import aligned, share_slots
 from .cache import extend, time_axis
-
-_ALIGNMENT = 64
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class _Memory:
 
 
 class _Recorder(TorchFunctionMode):
-    records_kernels = True
+    records_kernels, is_symbolic = True, False
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class _Recorder(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._inputs, self._packed = inputs, packed
+        self.records_module = bool(weights)
         self._calls: list[tuple[str, Mapping[str, Any]]] = []
         self._growths: list[Growth] = []
         self._longest = native.LONGEST
@@ -85,7 +86,7 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def _note_operation(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        operands, results = _tensors([*args, *kwargs.values()]), _tensors([result])
+        operands, results = tensors_in([*args, *kwargs.values()]), tensors_in([result])
         if name == "new_empty":
             return self._note(result, _Memory("scratch", result))
         if writes(name):
@@ -154,7 +155,7 @@ class _Recorder(TorchFunctionMode):
         return None
 
     def _recording(self, result: Any) -> Recording:
-        fresh = _tensors([result])
+        fresh = tensors_in([result])
         fresh = [x for x in fresh if self._memory(x).kind == "scratch"]
         for place, x in enumerate(fresh, len(self._inputs)):
             memory = self._memory(x)
@@ -192,23 +193,21 @@ class _Recorder(TorchFunctionMode):
         return recording
 
     def _lay_out_scratch(self) -> int:
-        """Memory is used again after its last call, so that it stays in the nearest cache."""
-        used = [[self._memory(x) for x in _tensors(fields.values())] for _, fields in self._calls]
-        last_use = {memory: index for index, memories in enumerate(used) for memory in memories}
-        free: dict[int, list[int]] = {}
-        end = 0
-        for index, memories in enumerate(used):
-            own = [x for x in dict.fromkeys(memories) if x.kind == "scratch" and x.place is None]
-            sizes = [-(-x.tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for x in own]
-            for memory, size in zip(own, sizes, strict=True):
-                if memory.offset is None and free.get(size):
-                    memory.offset = free[size].pop()
-                elif memory.offset is None:
-                    memory.offset, end = end, end + size
-            for memory, size in zip(own, sizes, strict=True):
-                if last_use[memory] == index:
-                    free.setdefault(size, []).append(memory.offset or 0)
-        return end
+        used = (map(self._memory, tensors_in(fields.values())) for _, fields in self._calls)
+        slots, sizes = share_slots(
+            [
+                {
+                    x: aligned(x.tensor.nbytes)
+                    for x in own
+                    if x.kind == "scratch" and x.place is None
+                }
+                for own in used
+            ]
+        )
+        offsets = list(accumulate(sizes, initial=0))
+        for memory, slot in slots.items():
+            memory.offset = offsets[slot]
+        return offsets[-1]
 
     def _patches(self, fields: Mapping[str, Any]) -> Iterator[native.Patch]:
         caches: list[Growth] = []
@@ -254,13 +253,6 @@ def record(
         with recorder:
             result = code(inputs)
         return result, recorder.finish(result)
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    found = []
-    for x in values:
-        found += [x] if isinstance(x, Tensor) else _tensors(x) if type(x) in (list, tuple) else []
-    return found
 
 
 def _share_memory(x: Tensor, *views: Tensor) -> bool:

@@ -31,12 +31,17 @@ def may_replay() -> bool:
 
 
 @dataclass
-class _Slot:
+class Slot:
     """The recording for one kind of call. If making them is in vain, it pauses ever longer."""
 
     pause: int
     attempts: int = 0
     recording: Recording | None = None
+
+    def count_attempt(self) -> None:
+        self.attempts += 1
+        if self.attempts > _FREE_ATTEMPTS:
+            self.pause = min(2**self.attempts, _LONGEST_PAUSE)
 
 
 class Replayer:
@@ -44,7 +49,7 @@ class Replayer:
 
     def __init__(self, wait: int) -> None:
         self._wait = wait
-        self._slots: dict[Hashable, _Slot] = {}
+        self._slots: dict[Hashable, Slot] = {}
 
     def forget(self) -> None:
         for slot in list(self._slots.values()):
@@ -66,7 +71,7 @@ class Replayer:
         if (slot := self._slots.get(key)) is None:
             if len(self._slots) >= _MOST_KEYS:
                 self._slots = {}
-            slot = self._slots[key] = _Slot(self._wait)
+            slot = self._slots[key] = Slot(self._wait)
         if slot.pause > 0 or recorded(*inputs, *weights):
             slot.pause -= slot.pause > 0
             return None
@@ -75,8 +80,6 @@ class Replayer:
             return recording.replay(inputs, loose)
         if is_profiling():  # Kernels then go through torch's dispatcher.
             return None
-        slot.attempts += 1
-        if slot.attempts > _FREE_ATTEMPTS:
-            slot.pause = min(2**slot.attempts, _LONGEST_PAUSE)
+        slot.count_attempt()
         result, slot.recording = record(code, inputs, weights, loose)
         return result

@@ -56,8 +56,8 @@ def empty(like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or like.dtype
     if (
         not ordinary(like)
-        or not SMALLEST <= (size := prod(shape) * dtype.itemsize) <= MOST_BYTES
         or step_recorder()
+        or not SMALLEST <= (size := prod(shape) * dtype.itemsize) <= MOST_BYTES
     ):
         return like.new_empty(shape, dtype=dtype)
     with _lock:

@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import devices
+from .torch_internals.modes import pass_recorder
 from .torch_internals.tracing import assert_in_graph, is_eager
 
 
@@ -13,7 +14,7 @@ class MaskError(ValueError, RuntimeError):
 
 def can_read(x: Tensor) -> bool:
     """Whether Python may branch on the values inside a call, which must never stall a GPU."""
-    return is_eager() and not devices.is_gpu(x)
+    return is_eager() and not devices.is_gpu(x) and not pass_recorder()
 
 
 def require(holds: Tensor | bool, message: str, error: type[Exception] = MaskError) -> None:

@@ -223,8 +223,9 @@ class Scan(NamedTuple):
         batch, length, heads, width = q.shape
         _, _, key_heads, value_width = self.v.shape
         wide = accumulation_dtype(q.dtype)
-        states = batch if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
-        states = states if self.return_state else 0
+        states = 0
+        if self.return_state:
+            states = batch if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
         return (
             memory.empty(q, (batch, length, heads, value_width)),
             q.new_empty(states, key_heads, width, value_width, dtype=wide),

@@ -40,6 +40,8 @@ class RandomFeatureMap(FeatureMap):
         name: name.lstrip("_") for name in ("_drawn", "_calls", "_seeded_calls", "_loaded")
     }
 
+    _counts_calls = True  # So no recording can stand for one.
+
     def __init__(
         self,
         query_dimensions: int,

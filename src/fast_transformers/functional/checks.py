@@ -87,7 +87,7 @@ def checked_qkv(
 def same_batch(*tensors: Tensor) -> list[Tensor]:
     """The tensors, with any batch of 1 expanded to that of the others."""
     for other in tensors:
-        if other.shape[0] != 1:
+        if any(x.shape[0] != other.shape[0] for x in tensors) and other.shape[0] != 1:
             batch = other.shape[0]
             return [x.expand(batch, *x.shape[1:]) if x.shape[0] == 1 else x for x in tensors]
     return list(tensors)

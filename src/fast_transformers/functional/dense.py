@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from .. import _operators, backends
 from .._replay.functions import replayable
-from .._support.torch_internals.modes import is_watched
+from .._support.torch_internals.modes import is_watched, pass_recorder
 from .._support.torch_internals.tensors import is_strided, ordinary, recorded
 from .._support.torch_internals.tracing import is_exporting, is_tracing, needs_plain_torch
 from ..backends import calls, native, portable
@@ -44,8 +44,13 @@ def suits_kernel(*floats: Tensor, others: Sequence[Tensor] = ()) -> bool:
     return not is_watched() and backends.requested() in (backends.AUTOMATIC, "native")
 
 
+def _has_any_size() -> bool:
+    """Whether this run of the code has to serve for other sizes too."""
+    return is_compiling() or pass_recorder() is not None
+
+
 def _is_large(x: Tensor) -> bool:
-    return is_compiling() or x.numel() >= SMALLEST_TRAINED
+    return _has_any_size() or x.numel() >= SMALLEST_TRAINED
 
 
 def linear(
@@ -68,7 +73,7 @@ def linear(
         fits = outputs and x.shape[-1] == width and x.dtype is weight.dtype
         if fits and (bias is None or (bias.shape == (outputs,) and bias.dtype is x.dtype)):
             trains = recorded(x, weight, bias)
-            if is_compiling() or _is_worth_a_kernel(x, weight, trains):
+            if _has_any_size() or _is_worth_a_kernel(x, weight, trains):
                 if trains and x.dim() > 2:  # torch keeps a copy too, so the caller may change x.
                     x = x.contiguous()
                 is_odd = activation in calls.JOINED and outputs % 2

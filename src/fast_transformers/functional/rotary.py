@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._replay.passes import beforehand
 from .._support.torch_internals.tensors import ordinary
 from ..backends import native
 from .checks import accumulation_dtype
@@ -20,18 +21,26 @@ def token_positions(
     sequence: Tensor, real: Tensor | None, cu_seqlens: Tensor | None = None
 ) -> Tensor:
     """Int64 (N or 1, L): how many real tokens of its own sequence precede each of (N, L, ...)."""
-    places = torch.arange(sequence.shape[1], device=sequence.device)
+    length = sequence.shape[1]
+    shape = 1 if real is None else real.shape[0], length
+    return beforehand(_counts, length, sequence.device, real, cu_seqlens, shape=shape)
+
+
+def _counts(
+    length: int, device: torch.device, real: Tensor | None, cu_seqlens: Tensor | None
+) -> Tensor:
+    places = torch.arange(length, device=device)
     positions = places[None] if real is None else real.long().cumsum(1) - real.long()
     if cu_seqlens is None:
         return positions
     # The attention refuses bad boundaries. Until then, they must only not index out of range.
     owners = (torch.bucketize(places, cu_seqlens, right=True) - 1).clamp(min=0)
-    return positions - positions[:, cu_seqlens[owners].clamp(0, sequence.shape[1] - 1)]
+    return positions - positions[:, cu_seqlens[owners].clamp(0, length - 1)]
 
 
 def checked_positions(positions: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """Int64 (N or 1, L), for the queries and keys (N, L, H, E) of self attention."""
-    fits = positions.dim() == 2 and (positions.shape[0] == 1 or positions.shape[0] == q.shape[0])
+    fits = positions.dim() == 2 and (positions.shape[0] == q.shape[0] or positions.shape[0] == 1)
     if not fits or not positions.shape[1] == q.shape[1] == k.shape[1]:
         raise ValueError(
             f"positions is {tuple(positions.shape)}, but must be (N or 1, L), for as many queries "

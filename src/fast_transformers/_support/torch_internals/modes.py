@@ -110,6 +110,12 @@ def step_recorder() -> Any:
     return mode if getattr(mode, "records_kernels", False) is True else None
 
 
+def pass_recorder() -> Any:
+    """`step_recorder` if its tensors are stand-ins, with symbols for sizes and without values."""
+    recorder = step_recorder()
+    return recorder if recorder and recorder.is_symbolic else None
+
+
 def without_function_modes() -> AbstractContextManager[Any]:
     """Lets a mode use torch from outside its own handler, and not see that."""
     return _no_functions()  # type: ignore[no-any-return]

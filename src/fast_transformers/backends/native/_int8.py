@@ -54,7 +54,11 @@ def _unit_is_exact() -> bool:
 
 def best_dots(rows: int) -> str:
     build = _library.active()
-    if (pass_recorder() or rows >= _FEWEST_UNIT_ROWS) and build.has_matrix_unit and _unit_is_exact():
+    if (
+        (pass_recorder() or rows >= _FEWEST_UNIT_ROWS)
+        and build.has_matrix_unit
+        and _unit_is_exact()
+    ):
         return "unit"
     return "fused" if build.has_byte_dots else "plain"
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..._support.torch_internals.modes import pass_recorder
 from ._arguments import Layout
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -98,6 +99,9 @@ class Build:
 
     def run(self, kernel: str, /, **fields: Any) -> None:
         """Calls a kernel with every field of its struct but `threads`, which is torch's count."""
+        if recorder := pass_recorder():
+            recorder.note_call(kernel, fields)
+            return
         fields["threads"] = torch.get_num_threads()
         launches.count += 1
         packed = self.layout(kernel).pack(fields)

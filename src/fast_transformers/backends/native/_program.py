@@ -10,8 +10,8 @@ import torch
 from ..._support.torch_internals.tracing import profiled
 from . import _library
 
-#: A word of a field, the constant that it is set to, and which value is added to that in each run.
-Patch = tuple[str, int, int, int]
+#: A word of a field, the constant that it is set to, and which value, if any, a run adds to that.
+Patch = tuple[str, int, int, int | None]
 #: The words of a tensor field. Sizes and strides have one for each axis.
 ADDRESS, SIZES, STRIDES = 0, 2, 6
 #: The value that is the address of the scratch memory. Its entry in a run's values is not read.
@@ -32,6 +32,7 @@ class Program:
         words, patched = array("q"), array("q")
         for kernel, fields, patches in calls:
             layout = self._build.layout(kernel)
+            fields = {**fields, "threads": self._threads}
             packed, offsets = layout.pack(fields), layout.offsets(fields)
             entry = ctypes.cast(getattr(self._build._library, f"ft_{kernel}"), ctypes.c_void_p)
             words.extend([entry.value or 0, len(packed) // words.itemsize])
@@ -40,7 +41,7 @@ class Program:
             for name, word, constant, value in patches:
                 place = start + offsets[name] // words.itemsize + word
                 words[place] = constant
-                patched.extend((place, value))
+                patched.extend(() if value is None else (place, value))
         self._arrays = words, patched  # The fields point into them.
         calls_at, patches_at = words.buffer_info()[0], patched.buffer_info()[0]
         self._fields = {"calls": calls_at, "words": len(words), "scratch_bytes": scratch_bytes}
