@@ -6,6 +6,7 @@ from models.helpers import encoder
 from tokenizers import processors
 from torch.nn.functional import cross_entropy
 
+from fast_transformers.cli import main
 from fast_transformers.models import LanguageModel
 
 UNTIDY = "\n = Title = \n \n\tcafe\u0301\xa0!\x0c\u2028 the end  "
@@ -31,6 +32,7 @@ def measured(command, tmp_path):
         (UNTIDY, "utf-8-sig", "\r\n"),
         (UNTIDY, "utf-16", "\r"),
         (" \n\n ", "utf-8", "\n"),
+        ("a \x1b[32mPASSED\x1b[0m\n" * 3, "utf-8", "\n"),
         ("a +AGEAYgBj- b\n" * 9, "ascii", "\n"),
         ("x ~{<:Ky2;S{#,NpJ)l6HK!#~} y", "ascii", "\n"),
     ],
@@ -63,3 +65,12 @@ def test_a_text_with_nothing_to_predict(refusal, tmp_path, tokenizer):
     for text, cause in ("", "is empty"), ("a", "nothing to predict"):
         (tmp_path / "text").write_text(text)
         assert cause in refusal("perplexity", tmp_path, tmp_path / "text")
+
+
+def test_the_encoding_can_be_named_and_is_shown(measured, tmp_path, capsys):
+    LanguageModel(256, encoder()).save_pretrained(tmp_path)
+    text = "Où êtes-vous allé cet été ?"
+    assert main(["perplexity", str(tmp_path), __file__, "--max-tokens", "9"]) == 0
+    assert "test_perplexity.py, read as utf-8\n" in capsys.readouterr().err
+    loss, count = measured(text.encode())
+    assert measured(text.encode("cp850"), "--encoding", "cp850") == (loss.expected, count)

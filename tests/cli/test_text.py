@@ -89,3 +89,35 @@ def test_paths_that_cannot_be_read(refusal, tmp_path):
 def test_the_size_limit(refusal, saved, monkeypatch):
     monkeypatch.setattr(_text, "LARGEST_FILE", 2**20)
     assert "larger than 1 MiB" in refusal("demo", "--text", saved(b"a" * (2**20 + 1)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Le café est très bon, n’est-ce pas ? \nOui, déjà vu.\n",
+        "Größe und Straße, schön.\n",
+        "It’s “fine” – £5 or €6.\n",
+    ],
+)
+def test_a_short_windows_file_is_not_taken_for_a_rare_code_page(saved, text):
+    assert _text.read_characters(saved(text.encode("cp1252")))[0] == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    ["a \x1b[32mOK\x1b(B\x1b[m\n", "é \x1b[1m\a\n", "N\bNA\bA\n", "a\x1fb\x1e", "GIF89a is old\n"],
+)
+def test_control_codes_and_signatures_are_text(saved, text, encoding):
+    assert _text.read_characters(saved((text * 9).encode(encoding)))[0] == text * 9
+
+
+def test_the_encoding_can_be_named(command, refusal, saved):
+    assert read_text(saved(FRENCH.encode("utf-8-sig")), "utf-8")[0] == FRENCH.encode()
+    path = saved(FRENCH.encode("mac-roman"))
+    assert read_text(path, "mac-roman")[0] == FRENCH.encode()
+    demo = "demo", "--text", path, "--length", 8, "--steps", 1, "--encoding"
+    assert "read as mac-roman\n" in command(*demo, "mac-roman")
+    assert "not valid utf-8" in refusal(*demo, "utf-8")
+    for name in "klingon", "hex", "":
+        assert "not a text encoding" in refusal(*demo, name)

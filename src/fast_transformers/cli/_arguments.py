@@ -66,6 +66,13 @@ def _text(text: str) -> str:
         raise argparse.ArgumentTypeError("it has bytes that are no text in this locale") from None
 
 
+def _encoding(name: str) -> str:
+    with suppress(LookupError, ValueError):
+        "a".encode(name)
+        return name
+    raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding, such as utf-8 or cp1252")
+
+
 def _option(parser: Any, flag: str, metavar: str, default: Any, about: str, **more: Any) -> None:
     """An option of a parser or a group. Numbers are whole and positive unless `type` differs."""
     values = default if isinstance(default, tuple) else [default]
@@ -81,6 +88,7 @@ def _option(parser: Any, flag: str, metavar: str, default: Any, about: str, **mo
 def _add_demo(parser: argparse.ArgumentParser) -> None:
     option = partial(_option, parser)
     option("--text", "FILE", None, "a text file (default: Python's own manual)", type=Path)
+    option("--encoding", "NAME", None, "of that file (default: a guess)", type=_encoding)
     option("--attention", "NAME", "causal-linear", "a causal type", choices=DEMO_TYPES)
     option("--length", "L", 2048, "the context, in bytes")
     steps = f"training steps (default: {DEMO_STEPS}, or fewer for a short text)"
@@ -110,6 +118,7 @@ def _add_perplexity(parser: argparse.ArgumentParser) -> None:
     _add_model(parser)
     option = partial(_option, parser)
     parser.add_argument("file", metavar="FILE", type=Path, help="a text file")
+    option("--encoding", "NAME", None, "of that file (default: a guess)", type=_encoding)
     types = "compare these types in the softmax layers' place"
     option("--attention", "NAME", None, types, nargs="+", action="extend")
     context = f"tokens read together (default: the model's limit, up to {LONGEST_CONTEXT})"

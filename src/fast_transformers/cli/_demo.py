@@ -28,12 +28,18 @@ _SAMPLE_BYTES, _TEMPERATURE = 400, 0.6
 
 
 def run(
-    text: Path | None, attention: str, length: int, steps: int | None, seed: int, device: str
+    text: Path | None,
+    encoding: str | None,
+    attention: str,
+    length: int,
+    steps: int | None,
+    seed: int,
+    device: str,
 ) -> None:
     where = find_device(device)
     backend = backend_on(where)
     name = "Python's manual" if text is None else str(text)
-    data, encoding = (python_manual(), "utf-8") if text is None else read_text(text)
+    data, encoding = (python_manual(), "utf-8") if text is None else read_text(text, encoding)
     training, held_out = (part.to(where) for part in split(data, length, name))
     steps = steps or min(DEMO_STEPS, math.ceil(_MOST_PASSES * len(training) / _TOKENS_PER_STEP))
     torch.manual_seed(seed)

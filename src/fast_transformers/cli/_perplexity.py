@@ -1,5 +1,6 @@
 """`fast-transformers perplexity`: how well a model predicts a text, with each type of attention."""
 
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..builders import AttentionBuilder
 from ..models import LanguageModel
 from ._arguments import LONGEST_CONTEXT
 from ._model import as_failures, load
-from ._terminal import BadArgument, Failure, progress_bar
+from ._terminal import BadArgument, Failure, harmless, progress_bar
 from ._text import read_characters
 
 _AS_LOADED = "as loaded"
@@ -27,6 +28,7 @@ _USUAL_CONTEXT = 2048  # For a model that does not say what it was trained on.
 def run(
     model: str,
     file: Path,
+    encoding: str | None,
     attention: list[str] | None,
     context: int | None,
     max_tokens: int | None,
@@ -39,7 +41,7 @@ def run(
     for name in attention or ():
         if fault := AttentionBuilder()._fault_in(name):
             raise BadArgument(fault)
-    text = read_characters(file)[0]
+    text, encoding = read_characters(file, encoding)
     loaded, tokenizer = load(model, dtype, device, quantize)
     opening, tokens = tokenizer.encode_text(text)
     context = context or min(loaded.trained_length or _USUAL_CONTEXT, LONGEST_CONTEXT)
@@ -71,6 +73,7 @@ def run(
         loss = _mean_loss(loaded, _pieces(opening, tokens, context, device), count, name)
         figures = f"{loss.exp():.3f}", f"{loss:.4f}", f"{count:,}", f"{context:,}"
         table.add_row(name, *figures, f"{time.perf_counter() - start:.1f}")
+    print(f"text: {harmless(str(file))}, read as {encoding}", file=sys.stderr)
     Console(width=120).print(table)
 
 
