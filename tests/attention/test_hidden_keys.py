@@ -50,6 +50,22 @@ def test_any_spelling_of_padding_is_a_key_mask(shape, causal, spelling, backend)
     assert_same(found[real], expected[real], inputs)
 
 
+@pytest.mark.parametrize("spelling", ["bool", "inf", "min"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("layout", ["both", "other queries", "only queries", "one row", "packed"])
+def test_padded_queries_get_zeros_and_change_no_other(layout, causal, spelling, backend):
+    real = {"only queries": REAL | True, "one row": REAL[1:], "packed": REAL[:1]}.get(layout, REAL)
+    asking = REAL.flip(0) if "queries" in layout else real
+    inputs, options = qkv(len(real)), {"key_mask": real, "causal": causal, "blocks": BLOCKS}
+    mask = real[:, None, None] & asking[:, None, :, None]
+    if layout == "packed":
+        mask = mask & ((PLACES < 50) == (PLACES < 50)[:, None])
+        options["cu_seqlens"] = torch.tensor([0, 50, LENGTH])
+    expected = softmax_attention(*inputs, **options) * asking[..., None, None]
+    mask = SPELLINGS[spelling](mask.tril() if causal else mask)
+    assert_same(softmax_attention(*inputs, mask=mask, blocks=BLOCKS), expected, inputs)
+
+
 def test_each_head_may_hide_its_own_keys(backend):
     q, k, v = inputs = qkv()
     allowed, options = torch.rand(1, 4, 1, LENGTH) > 0.3, {"blocks": BLOCKS}
@@ -80,6 +96,8 @@ def test_what_cannot_be_kept_out_of_the_choice_is_refused():
     for mask in distance < 30, distance % 2 == 0, -distance.float(), packed:
         with pytest.raises(ValueError, match="differs between queries"):
             softmax_attention(*qkv(), mask=mask, blocks=BLOCKS)
+    with pytest.raises(ValueError, match="differs between queries"):
+        softmax_attention(*qkv(), mask=(distance < 9) & REAL[:, None, :, None], blocks=BLOCKS)
 
 
 def test_a_bias_on_the_keys_that_stay_is_applied_and_learns(backend):

@@ -1,5 +1,6 @@
 """Cutting keys into blocks, and choosing some of them for each query."""
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import _operators
-from .._masks.pattern import boundaries, find_pattern, visible
+from .._masks.pattern import Pattern, boundaries, find_pattern, sequence_starts, visible
 from .._support.options import whole_number
 from .._support.torch_internals.modes import step_recorder
 from .._support.torch_internals.tracing import is_eager
@@ -28,9 +29,10 @@ def with_blocks(call: calls.Softmax, blocks: Any, offset: int) -> calls.Softmax:
             recorder.holds_up_to(size * count)
         return call
     if call.mask is not None and call.mask.shape[2] != 1:
-        call = _as_structure(call, call.mask, offset)
+        choosing = call = _as_structure(call, call.mask, offset)
+    else:
+        choosing = call if call.mask is None else _without_hidden_keys(call, call.mask)
     batch, _, heads, _ = call.q.shape
-    choosing = call if call.mask is None else _without_hidden_keys(call, call.mask)
     best, members = _choose(choosing, size, count, offset)
     if choosing.q.shape[2] != heads:
         best, members = (x.view(batch, heads, *x.shape[2:]) for x in (best, members))
@@ -41,15 +43,18 @@ def _as_structure(call: calls.Softmax, mask: Tensor, offset: int) -> calls.Softm
     """The call without a mask that says no more than causality, padding and packing can.
 
     All queries share a block's summary, so a key cannot be left out of it for some of them.
+    The only mask that stays is (N,1,L,1), to blank padded queries.
     """
-    allowed, found = visible(mask), None
+    allowed, found, asking = visible(mask), None, None
+    can_pack = call.cu_seqlens is None and len(call.q) == 1
     only_hides = mask.dtype == torch.bool or not mask.requires_grad
     if is_eager() and only_hides and (allowed is mask or not mask[allowed].any()):
         allowed = allowed.expand(-1, -1, -1, call.k.shape[1])
         allowed = allowed if call.last is None else allowed.tril(call.last)
         if (allowed == allowed[:, :1]).all():
-            found = find_pattern(allowed[:, :1].contiguous(), offset)
-    can_pack = call.cu_seqlens is None and len(call.q) == 1
+            allowed = allowed[:, :1].contiguous()
+            found, asking = _with_padded_queries(allowed, offset, can_pack)
+            found = found or find_pattern(allowed, offset)
     if found is None or found.window is not None or not (found.starts is None or can_pack):
         raise MaskError(
             "attn_mask differs between queries in more than causality and padding, so hidden keys "
@@ -57,11 +62,33 @@ def _as_structure(call: calls.Softmax, mask: Tensor, offset: int) -> calls.Softm
             "window, local attention."
         )
     return call._replace(
-        mask=None,
+        mask=asking,
         last=offset if found.causal else call.last,
         key_mask=_both(call, found.key_mask),
         cu_seqlens=call.cu_seqlens if found.starts is None else boundaries(found.starts),
     )
+
+
+def _with_padded_queries(
+    allowed: Tensor, offset: int, can_pack: bool
+) -> tuple[Pattern | None, Tensor | None]:
+    """If some queries of a mask (N,1,L,S) see no key: the pattern of the rest, and their places.
+
+    The second is None where the pattern itself leaves those queries no key.
+    """
+    (queries, keys), marks = allowed.shape[2:], allowed.view(torch.uint8)
+    if not queries or (asking := marks.amax(3, keepdim=True).bool()).all():
+        return None, None
+    real = marks.amax(2)[:, 0].bool()
+    packings: list[Tensor | None] = [None]
+    if can_pack and queries == keys and offset == 0:
+        packings.append(pad((sequence_starts(allowed[:, 0]) & real)[:, 1:], (1, 0), value=True))
+    for starts, causal in product(packings, (False, True)):
+        guess = Pattern(causal, offset, key_mask=real, starts=starts)
+        matrix = guess.matrix(queries, keys, allowed.device)
+        if torch.equal(allowed, matrix & asking):
+            return guess, None if torch.equal(allowed, matrix) else asking
+    return None, None
 
 
 def _without_hidden_keys(call: calls.Softmax, mask: Tensor) -> calls.Softmax:
