@@ -54,7 +54,8 @@ def test_a_swap_keeps_what_the_scores_were_trained_with():
     before = model(TOKENS)
     assert_close(swap_attention(model, "local", local_context=99)(TOKENS), before)
     assert model.encoder.layers[0].attention.inner_attention.dropout.p == 0.3
-    assert swap_attention(model, "gla")(TOKENS).dtype is torch.float64
+    waived = {"softmax_temp": None, "softcap": None, "sinks": False}
+    assert swap_attention(model, "gla", **waived)(TOKENS).dtype is torch.float64
 
 
 @pytest.mark.parametrize(

@@ -198,3 +198,30 @@ def test_a_recurrent_stack_and_a_twin_keep_the_same_things():
     twin = to_recurrent(model)
     swap_attention(model, "full")
     assert_close(twin.prefill(X)[0], model(X, TriangularCausalMask(12)))
+
+
+def test_a_window_is_not_dropped_on_short_inputs():
+    model, name = encoder("local", local_context=4).eval(), "conditional-full:local"
+    assert_refused(model, "window", name, local_context=4)
+    assert_refused(model, "window", name, local_context=6, length_limit=8)
+    assert kinds(swap_attention(model, name, [0, 1], local_context=4)) == ["ConditionalFull"] * 2
+    before = model(X)
+    assert torch.equal(swap_attention(model, name, attention_dropout=0.2)(X), before)
+
+
+@pytest.mark.parametrize("scores", [*SCORES, {"softmax_temp": 2.0, "sinks": True}], ids=str)
+@pytest.mark.parametrize("new", ["gla", "linear", "aft-simple", "conditional-full:linear"])
+def test_a_type_with_no_softmax_is_refused_until_the_scores_are_waived(new, scores):
+    model = encoder("full", **scores).eval()
+    waivers = {name: False if value is True else None for name, value in scores.items()}
+    way_out = ", ".join(f"{name}={off}" for name, off in waivers.items())
+    assert_refused(model, f"has {' and '.join(scores)}, .* pass {way_out} to", new)
+    assert swap_attention(model, new, **waivers)(X).isfinite().all()
+    assert "Full" not in kinds(model)
+
+
+def test_a_branch_that_never_had_the_scores_needs_no_waiver():
+    model = encoder("conditional-full:linear", softcap=0.3, softmax_temp=2.0).eval()
+    before = model(X)
+    swap_attention(model, "conditional-full:linear", layers=[0, 1], length_limit=99)
+    assert torch.equal(model(X), before)

@@ -21,8 +21,8 @@ def swap_attention(
     """Give a model's self attention layers another inner attention, in place.
 
     Projections, norms, rotary positions and causality stay. So do a softmax's scale, soft cap,
-    sinks, ALiBi and dropout, unless `options` names them: a softmax type that lacks one is refused.
-    New gates start as their type starts them. On an error nothing changes.
+    sinks, ALiBi and dropout, unless `options` names them: a type that lacks one of the first
+    four is refused. New gates start as their type starts them. On an error nothing changes.
 
     Args:
         model: An encoder, a decoder, a LanguageModel, or any module that holds our layers.

@@ -9,7 +9,7 @@ from .._layers.blocks import Block
 from .._layers.projections import Projections
 from .._support.options import integer
 from ..recurrent.attention import RecurrentCrossAttentionLayer
-from ._parts import ON_TRIAL, rules, softmaxes, window
+from ._parts import ON_TRIAL, always_slides, rules, softmaxes, window
 
 
 def self_attentions(model: nn.Module) -> list[Projections]:
@@ -56,10 +56,12 @@ def _own_window(attention: Any) -> tuple[int, int] | None:
 def keep_windows(old: list[Any], new: list[Any]) -> None:
     """For layers that nobody named. One window that they all share may give way to another."""
     before, after = [_own_window(x) for x in old], [window(x) for x in new]
-    if any(before) and before != after and (len(set(before)) > 1 or None in after):
+    changes = before != after and (len(set(before)) > 1 or None in after)
+    lapses = any(always_slides(x) and not always_slides(y) for x, y in zip(old, new, strict=True))
+    if any(before) and (changes or lapses):
         raise ValueError(
             "Every softmax layer of the model has a sliding window, which this swap would not "
-            "keep. To change those layers all the same, name them in layers=."
+            "keep at every length. To change those layers all the same, name them in layers=."
         )
     for attention, had, has in zip(new, before, after, strict=True):
         if has and not had:

@@ -37,3 +37,8 @@ def window(attention: Any) -> tuple[int, int] | None:
     """That of its first part that slides."""
     windows = (x.window() for x in rules(attention) if isinstance(x, ExactSoftmax))
     return next(filter(None, windows), None)
+
+
+def always_slides(attention: Any) -> bool:
+    """Whether it has a window at every length, as "conditional-full:local" has not."""
+    return all(window(x) for x in rules(attention))

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from .._layers.projections import Projections
 from ..attention import FullAttention, GatedFullAttention
-from ..attention.base import SoftmaxAttention
 from ..attention.linear_attention import FeatureAttention
 from ..builders import AttentionBuilder, RecurrentAttentionBuilder
 from ..builders.attention_builders import BaseAttentionBuilder
@@ -82,25 +81,27 @@ def _is_on(value: Any) -> bool:
 
 
 def _keep_scores(old: Any, new: Any, options: dict[str, Any]) -> None:
-    sources, takers = softmaxes(old) or [old], rules(new)
-    for name, off in _SCORES.items():
+    usual, takers = [*softmaxes(old), old][0], rules(new)
+    lost: dict[str, str] = {}  # Each option, and a part that lacks it.
+    for name in _SCORES:
         # sinks=True asks for sinks, not for trained ones to start again.
         if name in options and not (name == "sinks" and options[name] is True):
             continue
         for part in parts(new):
-            source = next((x for x in sources if type(x) is type(part)), sources[0])
+            source = next((x for x in rules(old) if type(x) is type(part)), usual)
             if not _is_on(value := getattr(source, name, None)):
                 continue
             clashes = name == "alibi" and getattr(part, "_moves_tokens", False)
             if hasattr(part, name) and not clashes:
                 setattr(part, name, value)
-            # The others go with the softmax that they shape, but ALiBi is the model's positions.
-            elif part in takers and (name == "alibi" or isinstance(part, SoftmaxAttention)):
-                how = " with global_tokens" if clashes else ""
-                raise ValueError(
-                    f"The model has {name}, which {type(part).__name__}{how} cannot apply. Choose "
-                    f'a type such as "block-sparse", or pass {name}={off} to do without.'
-                )
+            elif part in takers:
+                lost[name] = type(part).__name__ + (" with global_tokens" if clashes else "")
+    if lost:
+        waivers = ", ".join(f"{name}={_SCORES[name]}" for name in lost)
+        raise ValueError(
+            f"The model has {' and '.join(lost)}, which {[*lost.values()][-1]} cannot apply. "
+            f'Choose a type such as "block-sparse", or pass {waivers} to do without.'
+        )
 
 
 def _keep_weights(old: Any, new: Any, options: dict[str, Any]) -> None:

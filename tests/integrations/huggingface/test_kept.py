@@ -111,3 +111,14 @@ def test_a_sliding_layer_keeps_its_window_in_a_cache_and_in_a_4d_mask():
     assert_close(generate(ours, inputs), generate(theirs, inputs))
     band = torch.ones(2, 1, 20, 20, dtype=torch.bool).tril().triu(-11)
     assert_close(*(x(inputs["input_ids"], attention_mask=band).logits for x in (ours, theirs)))
+
+
+@pytest.mark.parametrize("name", ["causal-linear", "retention", "linear", "aft-simple"])
+@torch.no_grad()
+def test_a_window_that_a_type_cannot_apply_is_named(name):
+    model, tokens = switched(build("mistral", sliding_window=4), name), torch.randint(1, 50, (2, 9))
+    with pytest.raises(ValueError, match=r"sliding window of 4 tokens, .*local"):
+        model(tokens)
+    band = torch.ones(2, 1, 9, 9, dtype=torch.bool).tril().triu(-3)
+    with pytest.raises(ValueError, match="window"):
+        model(tokens, attention_mask=band)

@@ -94,7 +94,7 @@ def test_linear_attention_trains_once_dropout_is_waived():
         ("llama", "linear", {}, "causal-linear"),
         ("llama", "clustered", {}, "attn_mask is not all True"),
         ("bert", "causal-linear", {}, "not lower triangular"),
-        ("mistral", "causal-linear", {}, "not lower triangular"),
+        ("mistral", "causal-linear", {}, "sliding window of 4 tokens"),
         ("gemma2", "exact-topk", {}, "soft cap"),
         ("gpt_oss", "exact-topk", {}, "sinks"),
         ("llama", "causal-linear", {"output_attentions": True}, "attention weights"),

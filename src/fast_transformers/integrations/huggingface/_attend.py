@@ -10,6 +10,7 @@ from torch.nn.functional import dropout, pad
 
 from ..._accelerate.huggingface.masks import simplified
 from ..._masks.pattern import Pattern, boundaries, combined
+from ..._support.values import MaskError
 from ...events import AttentionEvent
 from ...functional import softmax_attention
 from ...functional.checks import fold_scale
@@ -163,13 +164,32 @@ def _general(attention: Any, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) 
     if real_queries is not None:
         query_lengths = FullMask(real_queries)
     attn_mask = _attn_mask(pattern, q.shape[1], keys, q.device)
-    output: Tensor = attention(q, k, v, attn_mask, query_lengths, real_keys)
+    try:
+        output: Tensor = attention(q, k, v, attn_mask, query_lengths, real_keys)
+    except MaskError as error:
+        # The type speaks of an attn_mask, which the user never wrote.
+        if (limit := _limit_on_keys(pattern, keys)) is None:
+            raise
+        raise MaskError(
+            f"The model has {limit}, which {type(attention).__name__} cannot apply. Choose "
+            '"full" or "local", which keep it.'
+        ) from error
     return output[:, q.shape[1] - queries :].contiguous()
 
 
+def _limit_on_keys(pattern: Pattern, keys: int) -> str | None:
+    """In words, what hides keys besides causality and padding."""
+    if pattern.window is not None and not (pattern.causal and pattern.window[0] >= keys - 1):
+        behind, ahead = pattern.window
+        size = behind + 1 + (0 if pattern.causal else ahead)
+        return f"a sliding window of {size} tokens"
+    if pattern.mask is not None:
+        return "a mask that hides more than later tokens and padding, as a window or chunks do"
+    return None
+
+
 def _attn_mask(pattern: Pattern, queries: int, keys: int, device: torch.device) -> BaseMask:
-    unlimited = pattern.window is None or (pattern.causal and pattern.window[0] >= keys - 1)
-    if pattern.mask is None and unlimited:
+    if _limit_on_keys(pattern, keys) is None:
         if not pattern.causal:
             return FullMask(queries, keys, device=device)
         if queries == keys:
