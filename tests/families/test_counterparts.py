@@ -14,7 +14,7 @@ from transformers.models.bert import modeling_bert
 from transformers.models.llama import modeling_llama
 
 from fast_transformers import accelerate, quantize, use_backend
-from fast_transformers._families import Body
+from fast_transformers._families import Body, Part
 
 RAN, LEFT = "our own layers in its place (calls", "our own layers in its place, because"
 
@@ -250,3 +250,20 @@ def test_a_patch_that_changes_no_number_still_runs(monkeypatch):
     with accelerate(model):
         model(**inputs)
     assert len(seen) == model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("prepare", [accelerate, quantize])
+def test_it_is_built_once_and_seldom_for_a_model_that_keeps_changing(mode, prepare, monkeypatch):
+    model, inputs = draw("bert", 0)
+    built, borrow = [], Part.borrow
+    monkeypatch.setattr(Part, "borrow", lambda *x: built.append(x[1]) or borrow(*x))
+    prepare(model)
+    for _ in range(3):
+        with mode():
+            model.to("cpu").eval()(**inputs)
+    assert built.count(model.bert) == 1
+    for model.bert.count in range(20):
+        with mode():
+            model(**inputs)
+    assert built.count(model.bert) == 9

@@ -128,8 +128,8 @@ def test_older_spellings_stop_tokens_and_a_head_of_its_own(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "gemma2"}, "model_type in config.json is 'gemma2'"),
-        ({"hidden_act": "gelu"}, "hidden_act in config.json is 'gelu'"),
+        ({"model_type": "gemma2"}, "model_type in the config is 'gemma2'"),
+        ({"hidden_act": "mish"}, "hidden_act in the config is 'mish'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling.* is 'dynamic'"),
         ({"rope_parameters": {"rope_type": "linear", "factor": -2.0}}, "factor"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "llama3"),

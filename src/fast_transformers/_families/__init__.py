@@ -41,7 +41,7 @@ PARTS: list[Part] = [
     if isinstance(x, Part)
 ]
 #: Those that LanguageModel loads, by their model_type.
-LANGUAGE_MODELS = {x.checkpoint.model_type: x for x in PARTS if x.checkpoint is not None}
+LANGUAGE_MODELS = {x.files.model_type: x for x in PARTS if x.files.model_type}
 
 
 def part_for(module: nn.Module) -> Part | None:

@@ -9,6 +9,7 @@ from torch import nn
 from .._layers.layouts import TransposedLinear
 from .._layers.quantized import hold
 from .._layers.quantized_weight import Int8Weight
+from ..events import EventDispatcher
 from .body import Body
 from .links import Link, find
 from .plan import Unimplemented
@@ -31,8 +32,11 @@ def fill(body: Body, model: nn.Module, links: Iterable[Link], is_transposed: boo
             ours = nn.Linear(ours.in_features, 3 * ours.out_features, device="meta")
             name = "qkv_projection"
         setattr(owner, name, _holder(ours, live, theirs.path, is_transposed))
-    device = next(body.parameters()).device
-    for module in body.modules():  # Buffers hold no weights, only what the config implies.
+    device, unheard = next(body.parameters()).device, EventDispatcher()
+    for module in body.modules():
+        if hasattr(module, "event_dispatcher"):  # Their model sends no events of ours.
+            vars(module)["event_dispatcher"] = unheard
+        # Buffers hold no weights, only what the config implies.
         module._buffers.update({name: x.to(device) for name, x in module.named_buffers("", False)})
 
 

@@ -94,7 +94,8 @@ class Body(nn.Module):
         packed: Any = [
             x if x is None else x.expand(*real.shape, *x.shape[2:])[real][None] for x in tokens
         ]
-        y = self.run(*packed, cu_seqlens=nn.functional.pad(real.sum(1).cumsum(0), (1, 0)))[0]
+        boundaries = nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+        y = self.run(packed[0], packed[1], packed[2], cu_seqlens=boundaries)[0]
         padded = y.new_zeros(real.numel(), y.shape[1])
         return padded.index_copy_(0, real.flatten().nonzero()[:, 0], y).view(*real.shape, -1)
 

@@ -86,15 +86,14 @@ def _layer(plan: Plan, index: int, kind: str, bias: DistanceBias | None, owned: 
     hidden, activation = plan.hidden or 4 * plan.width, ACTIVATIONS[plan.activation]
     block: Any = TransformerDecoderLayer if plan.cross else TransformerEncoderLayer
     options = {"norm_first": plan.norm_first, "bias": plan.hidden_bias}
-    layer: nn.Module = block(
-        *attentions, plan.width, hidden, plan.attention_dropout, "swiglu", **options
-    )
+    layer = block(*attentions, plan.width, hidden, plan.attention_dropout, "swiglu", **options)
     for branch in range(len(attentions) + 1):
         norm = _norm(plan, plan.width)
         pair = NormPair(norm, _norm(plan, plan.width)) if plan.norm_pairs else norm
         setattr(layer, f"norm{branch + 1}", pair)
     if not (owned and plan.gated and activation is functional.silu):
-        del layer.linear1, layer.linear2, layer.activation
+        del layer.linear1, layer.linear2
+        layer.activation = None
         layer.feed_forward = FeedForward(
             plan.width,
             hidden,
@@ -105,7 +104,7 @@ def _layer(plan: Plan, index: int, kind: str, bias: DistanceBias | None, owned: 
             plan.hidden_dropout,
             plan.network_dropout,
         )
-    return layer
+    return layer  # type: ignore[no-any-return]
 
 
 def _head_width(plan: Plan) -> int:
@@ -144,7 +143,8 @@ def _self_attention(plan: Plan, index: int, kind: str, bias: DistanceBias | None
         attention = LocalAttention(2 * plan.window + (-1 if plan.causal else 1), scale, dropout)
     if bias is not None:
         attention.distance_bias = bias
-    rotary = {} if plan.rope is None else _rotary(plan, plan.rope.get(kind, plan.rope))
+    rope = plan.rope[kind] if plan.rope and plan.rope_by_type else plan.rope
+    rotary = {} if rope is None else _rotary(plan, rope)
     layer = _projected(plan, attention, causal=plan.causal, qk_norm=plan.qk_norm, **rotary)
     for name in ("query_norm", "key_norm") if plan.qk_norm else ():
         setattr(layer, name, _norm(plan, _head_width(plan)))

@@ -1,7 +1,7 @@
 """GPT-2 (Radford et al. 2019)."""
 
 from .links import QKV
-from .part import Checkpoint, Part
+from .part import Files, Part
 
 DECODER = Part(
     "gpt2.GPT2Model",
@@ -37,10 +37,11 @@ DECODER = Part(
     },
     is_transposed=True,
     output="BaseModelOutputWithPastAndCrossAttentions",
-    checkpoint=Checkpoint(
+    files=Files(
         "gpt2",
         "GPT2LMHeadModel",
         prefix="transformer",
+        freezes_padding=False,
         unused=r".*\.attn\.(masked_)?bias$",  # Older checkpoints hold their causal masks.
     ),
 )

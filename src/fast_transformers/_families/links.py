@@ -1,5 +1,4 @@
-"""The tables that say which of their modules is which of ours. Borrowing, loading and export all
-read the same one."""
+"""Which of their modules is which of ours. Borrowing, loading and export read the same table."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ class Their(NamedTuple):
     other_path: str | None = None  # Where it is in the models that have nothing at `path`.
     plus_one: bool = False  # Ours is theirs + 1.
     by_head: bool = False  # It joins several of ours head by head, and not one after the other.
+    has_middle_axis: bool = False  # Of size 1.
 
 
 #: From our path to theirs. Several of ours are one of theirs, with their rows joined.
@@ -39,8 +39,8 @@ def expanded(table: Table, our_prefix: str, their_prefix: str) -> Iterator[Link]
     for key, value in table.items():
         theirs = value if isinstance(value, Their) else Their(str(value))
         ours = tuple(our_prefix + x for x in (key if isinstance(key, tuple) else [key]))
-        paths = (x and their_prefix + x for x in theirs[:2])
-        yield Link(ours, Their(*paths, *theirs[2:]))  # type: ignore[arg-type]
+        other_path = theirs.other_path and their_prefix + theirs.other_path
+        yield Link(ours, theirs._replace(path=their_prefix + theirs.path, other_path=other_path))
 
 
 def find(root: nn.Module, path: str) -> Any:

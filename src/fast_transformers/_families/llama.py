@@ -1,7 +1,7 @@
 """Llama (Touvron et al. 2023), and the many models that use its class."""
 
 from .links import attention
-from .part import Checkpoint, Part
+from .part import Files, Part
 
 DECODER = Part(
     "llama.LlamaModel",
@@ -39,5 +39,5 @@ DECODER = Part(
         "feed_forward.down": "mlp.down_proj",
     },
     output="BaseModelOutputWithPast",
-    checkpoint=Checkpoint("llama", "LlamaForCausalLM"),
+    files=Files("llama", "LlamaForCausalLM"),
 )

@@ -1,7 +1,7 @@
 """Mistral (Jiang et al. 2023): Llama without biases, and with one window for all layers or none."""
 
 from . import llama
-from .part import Checkpoint
+from .part import Files
 from .plan import FULL, SLIDING
 
 DECODER = llama.DECODER.but(
@@ -10,5 +10,5 @@ DECODER = llama.DECODER.but(
     fixed={"attention_bias": False},
     only={"sliding_window": None, "layer_types": [None]},
     layer_types=(FULL, SLIDING),
-    checkpoint=Checkpoint("mistral", "MistralForCausalLM"),
+    files=Files("mistral", "MistralForCausalLM"),
 )

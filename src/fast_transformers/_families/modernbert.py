@@ -26,7 +26,7 @@ ENCODER = Part(
         "attention_dropout": "attention_dropout",
         "hidden_dropout": "mlp_dropout",
     },
-    fixed={"first_norm": True, "norm_first": True, "joins_gate": True},
+    fixed={"first_norm": True, "norm_first": True, "joins_gate": True, "rope_by_type": True},
     harmless="""local_attention initializer_cutoff_factor cls_token_id sep_token_id decoder_bias
         classifier_pooling classifier_bias classifier_activation deterministic_flash_attn
         sparse_prediction sparse_pred_ignore_index""",

@@ -1,8 +1,9 @@
 """What a family's file says about one of its stacks."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from . import _borrowing
 from .body import Body
 from .building import ACTIVATIONS, JOINED, build
 from .links import Link, Table, expanded
-from .plan import DELTA, FULL, Plan, Unimplemented, require
+from .plan import DELTA, FULL, Plan, Unimplemented, require, require_all
 
 # Fields of any config that change nothing in a stack.
 _HARMLESS = """transformers_version architectures output_hidden_states return_dict dtype id2label
@@ -25,7 +26,7 @@ _ONLY: dict[str, list[Any]] = {
 }
 
 
-class Checkpoint(NamedTuple):
+class Files(NamedTuple):
     """What LanguageModel must know beyond the stack, to load and to export a decoder."""
 
     model_type: str
@@ -33,7 +34,12 @@ class Checkpoint(NamedTuple):
     prefix: str = "model"  # The stack's name in that class.
     within: str | None = None  # The model_type of a larger model, whose text model this is.
     unused: str = r".*rotary_emb\.inv_freq"  # A pattern for the weights that are left out.
-    only: dict[str, list[Any]] = {}  # noqa: RUF012
+    only: Mapping[str, list[Any]] = MappingProxyType({})  # As in Part, for its head's fields.
+    freezes_padding: bool = True  # The padding token's embedding is not trained.
+    window_switch: str | None = None  # A field that must be true for the window to count.
+
+
+NOT_LOADED = Files("", "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +65,7 @@ class Part:
         is_borrowed: Whether our layers can hold its weights as they are.
         is_transposed: Its matrices are (inputs, outputs).
         clamps_float16: It guards against overflow in float16, which our layers do not.
+        files: For a decoder that LanguageModel loads.
     """
 
     name: str
@@ -79,7 +86,7 @@ class Part:
     is_borrowed: bool = True
     is_transposed: bool = False
     clamps_float16: bool = False
-    checkpoint: Checkpoint | None = None
+    files: Files = NOT_LOADED
 
     @property
     def causal(self) -> bool:
@@ -88,6 +95,15 @@ class Part:
     @property
     def cross(self) -> bool:
         return bool(self.fixed.get("cross"))
+
+    @property
+    def limits(self) -> dict[str, list[Any]]:
+        """`only`, with the fields that any config may have."""
+        return _ONLY | {"is_causal": [self.causal, None]} | self.only
+
+    @property
+    def known_fields(self) -> set[str]:
+        return {*self.fields.values(), *self.limits, *_HARMLESS.split(), *self.harmless.split()}
 
     def but(self, name: str, **changes: Any) -> "Part":
         """A look-alike. Its tables are merged with these, and None takes an entry out."""
@@ -99,16 +115,15 @@ class Part:
 
     def plan(self, config: Any) -> Plan:
         """Raises Unimplemented for a field or a value that the family's file does not know."""
-        only = _ONLY | {"is_causal": [True, None] if self.causal else [False, None]} | self.only
-        for name, implemented in only.items():
-            if name in vars(config):
-                require(name, vars(config)[name], implemented)
-        known = {*self.fields.values(), *only, *_HARMLESS.split(), *self.harmless.split()}
+        require_all(vars(config), self.limits)
+        if config.is_heterogeneous and (varying := sorted(config.per_layer_attributes)):
+            raise Unimplemented(f"per_layer_config in the config sets {varying[0]}.")
+        known = self.known_fields
         for declared in dataclasses.fields(config):
             # A later release may add a field. Its default is how the older checkpoints compute.
             if declared.name not in known:
                 require(declared.name, getattr(config, declared.name), [declared.default])
-        given = {option: getattr(config, name, None) for option, name in self.fields.items()}
+        given: Any = {option: getattr(config, name, None) for option, name in self.fields.items()}
         plan = Plan(**self.fixed | given)
         activations = [x for x, f in ACTIVATIONS.items() if f in JOINED or not plan.joins_gate]
         require(self.fields["activation"], plan.activation, activations)

@@ -18,6 +18,11 @@ def require(field: str, value: Any, implemented: list[Any]) -> None:
         )
 
 
+def require_all(fields: dict[str, Any], implemented: dict[str, list[Any]]) -> None:
+    for name in filter(fields.__contains__, implemented):
+        require(name, fields[name], implemented[name])
+
+
 @dataclass(frozen=True)
 class Plan:
     """One stack. A family takes each option from a field of its config, or fixes it."""
@@ -50,7 +55,8 @@ class Plan:
     scales_by_depth: bool = False  # and then by the layer's number.
     layer_types: list[str] | None = None  # By default all slide if there is a window.
     window: int | None = None  # If causal, the keys that a query sees. Else those on either side.
-    rope: dict[str, Any] | None = None  # As in transformers: one dict, or one for each layer type.
+    rope: dict[str, Any] | None = None  # As in transformers.
+    rope_by_type: bool = False  # It has one such dict for each type of layer.
     partial_rope: bool = False  # Whether its partial_rotary_factor is heeded.
     qk_norm: bool = False
     gates_attention: bool = False

@@ -1,7 +1,7 @@
 """Qwen2 (Yang et al. 2024): Llama with biases on queries, keys and values. Layers may slide."""
 
 from . import llama
-from .part import Checkpoint
+from .part import Files
 from .plan import FULL, SLIDING
 
 DECODER = llama.DECODER.but(
@@ -11,5 +11,5 @@ DECODER = llama.DECODER.but(
     harmless="use_sliding_window max_window_layers",
     only={"sliding_window": None},
     layer_types=(FULL, SLIDING),
-    checkpoint=Checkpoint("qwen2", "Qwen2ForCausalLM"),
+    files=Files("qwen2", "Qwen2ForCausalLM", window_switch="use_sliding_window"),
 )

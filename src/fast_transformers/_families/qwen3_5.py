@@ -2,7 +2,7 @@
 
 from . import llama
 from .links import QKV, Their
-from .part import Checkpoint
+from .part import Files
 from .plan import DELTA, FULL
 
 _INNER = "attention.inner_attention"
@@ -18,7 +18,7 @@ DECODER = llama.DECODER.but(
         "delta_taps": "linear_conv_kernel_dim",
     },
     fixed={"qk_norm": True, "gates_attention": True, "partial_rope": True},
-    only={"attn_output_gate": [True]},
+    only={"attn_output_gate": [True], "hidden_act": ["silu", "swish"]},
     layer_types=(FULL, DELTA),
     modules={"stack.norm": Their("norm", plus_one=True)},
     layer_modules={
@@ -32,7 +32,7 @@ DECODER = llama.DECODER.but(
     delta_modules={
         QKV: "linear_attn.in_proj_qkv",
         _INNER: "linear_attn",  # A_log and dt_bias.
-        f"{_INNER}.convolution": "linear_attn.conv1d",
+        f"{_INNER}.convolution": Their("linear_attn.conv1d", has_middle_axis=True),
         f"{_INNER}.beta_projection": "linear_attn.in_proj_b",
         f"{_INNER}.decay_projection": "linear_attn.in_proj_a",
         f"{_INNER}.gate_projection": "linear_attn.in_proj_z",
@@ -40,7 +40,7 @@ DECODER = llama.DECODER.but(
         "attention.out_projection": "linear_attn.out_proj",
     },
     is_borrowed=False,  # Its q_proj interleaves two of our Linears.
-    checkpoint=Checkpoint(
+    files=Files(
         "qwen3_5_text",
         "Qwen3_5ForCausalLM",
         within="qwen3_5",

@@ -76,16 +76,14 @@ class Block(Configured):
 
     def _saved_options(self) -> dict[str, Any]:
         """Those that are kept under no name of their own."""
-        if "feed_forward" in self._modules:
-            return {"d_model": 1, "d_ff": 1, "dropout": getattr(self.dropout, "p", 0.0)}
-        is_gated, width = self.activation is swiglu, getattr(self.linear1, "in_features", 1)
+        first, second = (getattr(self, name, None) for name in ("linear1", "linear2"))
         return {
-            "d_model": width,
-            "d_ff": getattr(self.linear2, "in_features", 1),
+            "d_model": getattr(first, "in_features", 1),
+            "d_ff": getattr(second, "in_features", 1),
             "dropout": getattr(self.dropout, "p", 0.0),
-            "activation": "swiglu" if is_gated else self.activation,
+            "activation": "swiglu" if self.activation in (swiglu, None) else self.activation,
             "normalization": "rms" if isinstance(self.norm1, nn.RMSNorm) else "layer",
-            "bias": getattr(self.linear1, "bias", None),
+            "bias": getattr(first, "bias", None),
             "norm_eps": getattr(self.norm1, "eps", None),
         }
 

@@ -95,7 +95,7 @@ def _rows_of(table: nn.Module | None, ids: Tensor, what: str, offset: int = 0) -
     if (rows := getattr(table, "num_embeddings", None)) is not None and ids.numel():
         low, high = map(Tensor.item, ids.aminmax()) if can_read(ids) else ids.aminmax()
         problem = f"{what} is outside those that the model has, 0 to {rows - offset - 1}."
-        require((low >= -offset) & (high < rows - offset), problem, IndexError)  # type: ignore[operator]
+        require((low >= -offset) & (high < rows - offset), problem, IndexError)
     return ids.long()
 
 

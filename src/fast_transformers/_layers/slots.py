@@ -1,6 +1,7 @@
 """What published models put into our layers, beyond what the builders offer."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +35,11 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(d_ff, d_model, bias)
         self.activation = activation
         self.dropout, self.output_dropout = nn.Dropout(hidden_rate), nn.Dropout(output_rate)
+
+    def _saved_options(self) -> dict[str, Any]:
+        sizes = {"d_model": "out_features", "d_ff": "in_features"}
+        options = {name: getattr(self.down, size, 1) for name, size in sizes.items()}
+        return options | {"gated": self.gate is not None, "bias": getattr(self.down, "bias", None)}
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate is None:

@@ -71,6 +71,8 @@ class Speaker:
             raise BadArgument("PROMPT is empty, but this model needs a token to go on from")
         with as_failures():
             most = self._settings.most_tokens(len(prompt))
+            if (limit := self._model._position_limit) is not None:
+                most = min(most, max(limit + 1 - len(prompt), 1))
             steps = self._model.stream([prompt], max_new_tokens=most, **self._options)
         times, text, tokens = [time.perf_counter()], "", []
 

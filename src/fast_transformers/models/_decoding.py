@@ -1,6 +1,7 @@
 """The loop that generates: read the prompts at once, then take a step for each new token."""
 
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -54,12 +55,19 @@ class Decoder:
         return [Stepper(self.twin, [x], *options, y) for x, y in zip(texts, known, strict=True)]
 
 
+def too_long(limit: int) -> str:
+    return f"A text is longer than {limit:,} tokens, and the model has learned no later position."
+
+
 def steps(model: Any, request: Request, watchful: bool) -> Iterator[Step]:
     """With `watchful`, a change to the model between two steps has the texts read again."""
     texts = [prompt.tolist() for prompt in request.prompts]
     device = next(iter(model._decoding().guard.weights or model.parameters())).device
     running, known = [True] * len(texts), None
+    limit = model._position_limit
     for _ in range(request.most_tokens if texts else 0):
+        if limit is not None and any(len(x) > limit for x in compress(texts, running)):
+            raise ValueError(too_long(limit))
         # Around no yield: the caller keeps its own mode, and a dropped stream has nothing to undo.
         with torch.no_grad():
             if known is None or (watchful and known != _condition(model)):

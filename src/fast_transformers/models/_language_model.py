@@ -11,12 +11,15 @@ from .._layers.dense import project
 from .._masks.lengths import padding_mask
 from .._masks.objects import MaskLike
 from .._support.options import flag, whole_number
+from .._support.values import require
+from ..functional.checks import checked_cu_seqlens
+from ..functional.rotary import token_positions
 from ..masking import TriangularCausalMask
 from ..transformers import TransformerEncoder
-from . import _exporting, _families, _loss, _saving
+from . import _exporting, _loading, _loss, _saving
 from ._causality import check_causal, refuse_leaky_types
 from ._checkpoint import Checkpoint
-from ._decoding import Decoder, Request, Step, steps
+from ._decoding import Decoder, Request, Step, steps, too_long
 from ._prompt_cache import PromptCache
 from ._sampling import Sampler
 from ._stepping import calls_own_forward
@@ -32,6 +35,8 @@ class LanguageModel(nn.Module):
         vocab_size: Tokens are the numbers from 0 to vocab_size − 1.
         encoder: A TransformerEncoder. It always runs under a causal mask, and is refused if it
             would see the future even so. Positions are its business: `rotary`, say.
+            Only a published model may have an `input_layer` before it, which scales the embeddings
+            or adds learned positions.
         tie_embeddings: The head shares the embedding's weight.
         d_model: The encoder's width. It is needed only if its layers are not the library's.
 
@@ -103,9 +108,24 @@ class LanguageModel(nn.Module):
         if (real := padding_mask(length_mask, tokens, "length_mask")) is not None:
             tokens = tokens.where(real, 0)
         x = self.embedding(token_ids(tokens, "tokens", 2, self.vocab_size))
+        if (input_layer := self._modules.get("input_layer")) is not None:
+            x = input_layer(x, self._positions(x, real, cu_seqlens))
         causal = TriangularCausalMask(x.shape[1], device=x.device)
         packing = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
         return self.encoder(x, causal, length_mask, **packing)  # type: ignore[no-any-return]
+
+    def _positions(self, x: Tensor, real: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
+        positions = token_positions(x, real, checked_cu_seqlens(cu_seqlens, x, x))
+        positions = positions if real is None else positions * real
+        if (limit := self._position_limit) is not None:
+            require((positions < limit).all(), too_long(limit), ValueError)
+        return positions
+
+    @property
+    def _position_limit(self) -> int | None:
+        """How many tokens of a text it can read, if it has learned a vector for each position."""
+        table = getattr(self._modules.get("input_layer"), "positions", None)
+        return getattr(table, "num_embeddings", None)
 
     def loss(
         self,
@@ -170,6 +190,10 @@ class LanguageModel(nn.Module):
         """
         sampler = Sampler(temperature, top_k, top_p, generator, repetition_penalty, min_p)
         request = self._request(prompts, max_new_tokens, sampler, stop_tokens, cache, cache_dtype)
+        limit, longest = self._position_limit, max(map(len, request.prompts), default=0)
+        if limit is not None and not request.stops and longest + request.most_tokens - 1 > limit:
+            advice = f"The longest prompt leaves room for max_new_tokens={limit + 1 - longest}."
+            raise ValueError(f"{too_long(limit)} {advice}")
         results: list[list[int]] = [[] for _ in prompts]
         for step in steps(self, request, watchful=False):
             for result, token in zip(results, step, strict=True):
@@ -207,6 +231,8 @@ class LanguageModel(nn.Module):
         cache_dtype: Any,
     ) -> Request:
         rows = checked_prompts(prompts, self.vocab_size)
+        if (limit := self._position_limit) is not None and any(len(x) > limit for x in rows):
+            raise ValueError(too_long(limit))
         count = whole_number("max_new_tokens", count, minimum=0)
         if cache is not None and not isinstance(cache, PromptCache):
             raise TypeError(f"cache is {cache!r:.40}, but must be a PromptCache().")
@@ -243,7 +269,7 @@ class LanguageModel(nn.Module):
         revision: str | None = None,
         quantize: bool = False,
     ) -> _Model:
-        """A Llama, Qwen2, Qwen3 or Qwen3.5 text model, or one of `save_pretrained`, in eval mode.
+        """A Llama, Mistral, Qwen, Gemma 3 or GPT-2, or a model of `save_pretrained`, in eval mode.
 
         Args:
             name_or_folder: A folder, or else the name of a model on Hugging Face's hub.
@@ -257,7 +283,7 @@ class LanguageModel(nn.Module):
         checkpoint = Checkpoint(name_or_folder, revision)
         if _saving.is_ours(checkpoint):
             return _saving.load(cls, checkpoint, dtype, quantize).eval()
-        model: _Model = _families.load(cls, checkpoint, dtype or torch.float32, quantize)
+        model: _Model = _loading.load(cls, checkpoint, dtype or torch.float32, quantize)
         return model.eval()
 
     def save_pretrained(
@@ -268,9 +294,9 @@ class LanguageModel(nn.Module):
         It replaces a checkpoint of its own, and raises FileExistsError for anybody else's.
 
         Args:
-            format: With "transformers", a model that still is a Llama or a Qwen is written so that
-                transformers loads it, with its generation_config.json. For any other, a ValueError
-                names what is in the way.
+            format: With "transformers", a model that still is of a published family is written so
+                that transformers loads it, with its generation_config.json. For any other, a
+                ValueError names what is in the way.
         """
         if format == "transformers":
             _saving.write(folder, *_exporting.as_transformers(self, LanguageModel))
@@ -289,6 +315,8 @@ class LanguageModel(nn.Module):
 
 def _width_of(encoder: TransformerEncoder) -> int:
     for layer in encoder.layers:
-        if width := getattr(getattr(layer, "linear1", None), "in_features", None):
+        network = getattr(layer, "feed_forward", None)
+        first = getattr(layer, "linear1", getattr(network, "up", None))
+        if width := getattr(first, "in_features", None):
             return int(width)
     raise ValueError("d_model is missing, and the layers of this encoder do not show their width.")

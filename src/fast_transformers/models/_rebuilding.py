@@ -12,7 +12,7 @@ from ..events import EventDispatcher
 from . import _saved_names
 
 #: What every module has, and what the library's keep for themselves.
-NOT_ATTRIBUTES = {*vars(nn.Module()), "_history", "_decoder", "_warned_of_leak"}
+NOT_ATTRIBUTES = {*vars(nn.Module()), "_history", "_decoder", "_passes", "_warned_of_leak"}
 
 
 def is_method(kind: type, name: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
+from .._layers.embeddings import Embeddings
 from .._layers.quantized import Quantized
 from .._replay.steps import is_heard
 from .._support.plain import is_plain, shipped_methods
@@ -16,7 +17,7 @@ from ..feature_maps.base import FeatureMap
 from ..recurrent.twin import Follower
 from ..utils import _recurrent_class
 from ._evaluation import without_training
-from ._saved_names import FUNCTIONS, TOKENWISE
+from ._saved_names import FUNCTIONS, SLOTS, TOKENWISE
 from ._trials import has_foreign_type, steps_otherwise
 
 _RECAST = re.compile(r"encoder(\.layers\.\d+(\.attention)?)?")
@@ -35,7 +36,8 @@ def stepping_twin(model: Any, base: type) -> Any:
         return None
     if any(has_hooks(x) or is_heard(x) for x in model.modules()):
         return None
-    if not all(_is_known(getattr(model, name), name) for name in ("embedding", "encoder", "head")):
+    names = "embedding", "encoder", "head", *({"input_layer"} & model._modules.keys())
+    if not all(_is_known(getattr(model, name), name) for name in names):
         return None
     if _rows(model.head, "out_features") > _rows(model.embedding, "num_embeddings"):
         return None  # A step does not check the tokens that it chose itself.
@@ -70,8 +72,14 @@ def _is_known(module: Any, path: str) -> bool:
         isinstance(module, FeatureMap) or path.endswith("convolution")
     ):
         return isinstance(module, FeatureMap) or is_plain(module)
+    elif path == "input_layer":  # A step tells it the positions, and has not checked them.
+        rows = _rows(module, "num_embeddings")
+        if type(module) is not Embeddings or rows < getattr(module.positions, "num_embeddings", 0):
+            return False
     elif not (
-        _RECAST.fullmatch(path) or type(module) in TOKENWISE or isinstance(module, Quantized)
+        _RECAST.fullmatch(path)
+        or type(module) in (*TOKENWISE, *SLOTS)
+        or isinstance(module, Quantized)
     ):
         return False
     activation = vars(module).get("activation")
