@@ -52,8 +52,10 @@ bench: $(DONE)/package
 	$(BIN)/python benchmarks/run.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/memory.py)
 
-peers: build/peers/fast_transformers build/llama/llama_cpp
-	$(INSTALL) --no-deps openvino # Without its telemetry package.
+# onnxruntime and its tools come with the tests, as does most of what the others need. Installing
+# them without their dependencies leaves OpenVINO's telemetry package out.
+peers: build/peers/fast_transformers build/llama/llama_cpp $(DONE)/test
+	$(INSTALL) --no-deps ctranslate2 nncf openvino pydot tabulate
 
 # llama.cpp, compiled for this machine's CPU. Its rows also need transformers, from the tests.
 build/llama/llama_cpp: | $(DONE)/package $(DONE)/test

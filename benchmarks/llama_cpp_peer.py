@@ -8,24 +8,40 @@ from typing import Any
 
 import numpy as np
 import torch
+from stored import stored
+from traffic import pretrained
 
 _BUILD = Path(__file__).parent.parent / "build/llama"
+Generate = Callable[[list[int], int], list[int]]
 
 
-def greedy_generator(model: Any, q8_0: bool = False) -> Callable[[list[int], int], list[int]]:
+def greedy_generator(model: Any, q8_0: bool = False) -> Generate:
     """(prompt, count) ↦ new tokens, with weights and cache in the model's dtype.
 
     With `q8_0`, the weights are in that format, and the cache has llama.cpp's default, float16.
     """
     sys.path.append(str(_BUILD))
-    import llama_cpp
-
-    threads, kind = torch.get_num_threads(), _ggml_type(model.dtype)
-    options = {"n_threads": threads, "n_threads_batch": threads, "n_ctx": 1024}
-    options |= {} if q8_0 else {"type_k": kind, "type_v": kind}
+    cache = {} if q8_0 else dict.fromkeys(("type_k", "type_v"), _ggml_type(model.dtype))
     with tempfile.TemporaryDirectory() as folder:
         _write_gguf(model, path := f"{folder}/model.gguf", q8_0)
-        peer = llama_cpp.Llama(path, use_mmap=False, verbose=False, **options)
+        return _load(path, **cache)
+
+
+def stored_q8_0(name: str) -> Generate:
+    """The same for a published model in Q8_0, which is converted only once."""
+    sys.path.append(str(_BUILD))
+
+    def write(path: str) -> None:
+        _write_gguf(pretrained(name, "AutoModelForCausalLM"), path, q8_0=True)
+
+    return _load(stored(f"{name}.q8_0.gguf", write))
+
+
+def _load(path: str, **options: Any) -> Generate:
+    import llama_cpp
+
+    threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
+    peer = llama_cpp.Llama(path, n_ctx=1024, use_mmap=False, verbose=False, **threads, **options)
 
     def generate(prompt: list[int], count: int) -> list[int]:
         peer.reset()

@@ -67,4 +67,4 @@ def print_table(
             for line in cells if isinstance(cells[0], list) else [cells]:
                 table.add_row(*line)
     finally:  # An interrupted run keeps its minutes of results.
-        Console(width=150).print(table)
+        Console(width=220).print(table)

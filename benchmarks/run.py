@@ -75,14 +75,16 @@ def compare(row: Row, args: argparse.Namespace, limit: Timer) -> list[list[str]]
     ours_peak, *peaks = (x.measure("peak_bytes") for x in sides)
     for side in sides:
         side.process.shutdown()
-    cells = [row.name, _milliseconds(ours_time), _mebibytes(ours_peak), share]
+    judged = row.quality(ours.results) if row.quality else share
+    cells = [row.name, _milliseconds(ours_time), _mebibytes(ours_peak), judged]
     if not peers:
         return [[*cells, "not installed"]]
-    ranked = sorted(zip(times, peers, peaks, strict=True))
-    return [
-        [*cells, name, _milliseconds(time), _mebibytes(peak), f"{time / ours_time:.2f}×"]
-        for time, name, peak in (ranked if row.every_peer else ranked[:1])
-    ]
+    ranked, lines = sorted(zip(times, peers, peaks, strict=True)), []
+    for taken, name, peak in ranked if row.every_peer else ranked[:1]:
+        quality = [row.quality(peers[name].results)] if row.quality else []
+        ratio = f"{taken / ours_time:.2f}×"
+        lines.append([*cells, name, _milliseconds(taken), _mebibytes(peak), *quality, ratio])
+    return lines
 
 
 def all_rows() -> list[Row]:
@@ -120,8 +122,11 @@ def main() -> None:
         f"torch {torch.__version__}, {native.instruction_set()}, {args.threads} threads, "
         f"FMA limit {1e-9 / in_turns([limit], 5)[0]:.0f} GFLOP/s"
     )
-    columns = "Work", "ms", "MiB", "Of limit", "Peer", "Its ms", "Its MiB", "Ratio"
-    print_table(title, columns, partial(compare, args=args, limit=limit), rows)
+    plain = "Work", "ms", "MiB", "Of limit", "Peer", "Its ms", "Its MiB", "Ratio"
+    judged = "Work", "ms", "MiB", "Quality", "Peer", "Its ms", "Its MiB", "Its quality", "Ratio"
+    for columns in plain, judged:
+        if part := [row for row in rows if (row.quality is None) == (columns is plain)]:
+            print_table(title, columns, partial(compare, args=args, limit=limit), part)
 
 
 if __name__ == "__main__":

@@ -155,6 +155,7 @@ class Row(NamedTuple):
     operations: float = 0  # The multiplications and additions that its formula needs.
     same_result: bool = True  # False where the peer is a limit, such as reading the weights.
     every_peer: bool = False  # A line for each, and not only for the fastest.
+    quality: Callable[[Sequence[Any]], str] | None = None  # Judges a side's `exact` results.
 
 
 def shared(name: str, side: Side, operations: float = 0) -> Row:

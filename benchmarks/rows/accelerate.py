@@ -7,16 +7,16 @@ import os
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from works import XQUAD, E, H, Row, Work, random, torch_model, xquad
+from traffic import MINILM as MINILM_NAME
+from traffic import mixed_texts, tokenizer
+from works import XQUAD, E, H, Row, Work, random, torch_model
 
 BERT_BASE = {"hidden_size": 768, "num_hidden_layers": 12, "intermediate_size": 3072}
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
-MINILM_NAME = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM2 = {
     "vocab_size": 49152,
     "hidden_size": 576,
@@ -100,12 +100,9 @@ def _step(model: nn.Module, inputs: dict[str, Tensor]) -> Work:
 
 
 def _xquad_batches() -> list[Any]:
-    """Each paragraph and its first question, shuffled, in batches of 32."""
-    texts = [text for x in xquad() for text in (x["context"], x["qas"][0]["question"])]
-    Random(0).shuffle(texts)
-    tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(MINILM_NAME)
+    texts, encode = mixed_texts(), tokenizer(MINILM_NAME)
     options = {"padding": True, "truncation": True, "max_length": 256, "return_tensors": "pt"}
-    return [tokenizer(texts[i : i + 32], **options) for i in range(0, len(texts), 32)]
+    return [encode(texts[i : i + 32], **options) for i in range(0, len(texts), 32)]
 
 
 def embedding(exact: bool) -> tuple[nn.Module, Work]:
