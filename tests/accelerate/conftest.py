@@ -23,6 +23,12 @@ def any_padding(monkeypatch):
 
 
 @pytest.fixture
+def routes_alone(monkeypatch):
+    """No model has a counterpart, as under a hook or an adapter."""
+    monkeypatch.setattr("fast_transformers._accelerate.huggingface.routes.part_for", lambda _: None)
+
+
+@pytest.fixture
 def any_processor(monkeypatch):
     """Routes dense layers even where torch's products are as fast."""
     monkeypatch.setattr(native, "torch_is_tuned", lambda dtype: False)

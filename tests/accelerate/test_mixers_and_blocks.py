@@ -51,7 +51,7 @@ def test_a_checkpointed_layer_remembers_packing_that_nobody_hands_on():
 
 @pytest.mark.parametrize("gradients", [False, True])
 @pytest.mark.parametrize("family", ["bert", "llama", "modernbert"])
-def test_blocks_are_fused(family, gradients, launched, monkeypatch):
+def test_blocks_are_fused(family, gradients, launched, monkeypatch, routes_alone):
     monkeypatch.setattr(dense, "SMALLEST_TRAINED", 1)
     model, inputs = build(family), batch("right")
     for name, x in model.named_parameters():
@@ -62,7 +62,7 @@ def test_blocks_are_fused(family, gradients, launched, monkeypatch):
         with accelerate(model) as handle, use_backend("native"):
             assert_close(run(), expected)
     assert "fused block (calls" in str(handle) and "norm" in launched
-    assert ("rotate" in launched) == (family != "bert" and not gradients)
+    assert ("rotate" in launched) == (family != "bert")
 
 
 @torch.no_grad()

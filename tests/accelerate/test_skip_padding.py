@@ -45,7 +45,7 @@ def with_gradients(model, y):
         *((x, "eager") for x in ("bert", "gemma2", "mpnet")),
     ],
 )
-def test_transformers_models(family, implementation, side, rows):
+def test_transformers_models(family, implementation, side, rows, routes_alone):
     model, inputs = build(family, attn_implementation=implementation), batch(side)
     real = inputs["attention_mask"].bool()
     model.config.use_cache = family == "llama"  # A sliding cache would keep padding alone.

@@ -11,7 +11,7 @@ from integrations.huggingface.tiny import assert_close, batch, build, generate
 from fast_transformers import accelerate
 from fast_transformers._support.torch_internals.modes import function_modes
 
-pytestmark = pytest.mark.usefixtures("any_size")
+pytestmark = pytest.mark.usefixtures("any_size", "routes_alone")
 
 
 @pytest.mark.parametrize(

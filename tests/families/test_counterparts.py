@@ -166,7 +166,7 @@ def test_a_counterpart_that_does_not_match_is_not_used(monkeypatch):
 @pytest.mark.parametrize(
     ("more", "reason"),
     [
-        ({"attention_mask": torch.rand(3, 1, 11, 11) < 0.8}, "unusual shapes"),
+        ({"attention_mask": torch.rand(3, 1, 11, 11) < 0.8}, "not (N, L)"),
         ({"attention_mask": None, "position_ids": torch.arange(11)[None] % 6}, "packed"),
         ({"output_hidden_states": True}, "output_hidden_states"),
         ({"is_causal": False}, "is_causal"),

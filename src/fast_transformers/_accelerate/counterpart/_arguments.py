@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._families import Part
-from ..routes.limits import obstacle
+from ..._support.torch_internals.tensors import is_strided
+from ..padding import Followed
 
 _OURS = {
     "input_ids": "inputs",
@@ -32,9 +33,7 @@ def for_body(part: Part, model: Any, names: list[str], given: dict[str, Any]) ->
     """`given` is the call by keywords, and `names` are those that the model's forward has."""
     found: dict[str, Any] = {}
     for name in _REPORTS:
-        if given.get(name, getattr(model.config, name, False)) or (
-            given.get(name) is None and getattr(model.config, name, False)
-        ):
+        if getattr(model.config, name) if given.get(name) is None else given[name]:
             raise Lacking(f"it is asked for {name}")
     for name, x in given.items():
         if x is None or name in _REPORTS:
@@ -49,47 +48,42 @@ def for_body(part: Part, model: Any, names: list[str], given: dict[str, Any]) ->
         found.pop(name, None)
     if "inputs" not in found or ("memory" in found) != part.cross:
         raise Lacking("its inputs are not the usual ones")
+    for name in found.keys() & {"real", "memory_real"}:
+        found[name] = _as_bools(found[name])
     if part.embed is None:
-        _check_tokens(found, given, model.config.hidden_size, model.dtype)
+        _check_tokens(found, given, model.config)
     elif "real" in found:
         raise Lacking("it is given attention_mask")
-    for name in "real", "memory_real":
-        if name in found:
-            found[name] = _as_bools(found[name])
     return found
 
 
 def _is_tensor(x: Any) -> bool:
-    return obstacle(torch.empty(0, device="cpu"), x) is None and bool(x.numel())
+    return (is_strided(x) or isinstance(x, Followed)) and bool(x.numel())
 
 
-def _as_bools(mask: Any) -> Tensor:
+def _as_bools(mask: Tensor) -> Tensor:
     if mask.dim() != 2:
         raise Lacking("its mask is not (N, L)")
-    return (mask.whole() if hasattr(mask, "whole") else mask).bool()  # type: ignore[no-any-return]
+    return (mask.whole() if isinstance(mask, Followed) else mask).bool()
 
 
-def _check_tokens(found: dict[str, Any], given: dict[str, Any], width: int, dtype: Any) -> None:
+def _check_tokens(found: dict[str, Any], given: dict[str, Any], config: Any) -> None:
     """Whatever does not fit gets the model's own answer."""
     x, memory = found["inputs"], found.get("memory")
     if given.get("input_ids") is None:
-        fits = x.dim() == 3 and x.shape[2] == width and x.dtype is dtype
+        fits = x.dim() == 3 and x.shape[2] == config.hidden_size and x.is_floating_point()
     else:
         fits = x.dim() == 2 and _is_whole(x)
     if fits and memory is not None:
-        fits = memory.dim() == 3 and memory.dtype is dtype and len(memory) == len(x)
+        fits = memory.dim() == 3 and len(memory) == len(x)
         fits = fits and found.get("memory_real", memory[..., 0]).shape == memory.shape[:2]
-    for numbers in filter(_is_given, map(found.get, ("positions", "types"))):
+    for numbers in (found[name] for name in found.keys() & {"positions", "types"}):
         fits = fits and _is_whole(numbers) and numbers.shape in (x.shape[:2], (1, x.shape[1]))
     if fits and "real" in found:
         covers_more = given.get("cache") is not None
         fits = found["real"].shape[: 2 - covers_more] == x.shape[: 2 - covers_more]
     if not fits:
         raise Lacking("its inputs have unusual shapes or dtypes")
-
-
-def _is_given(x: Any) -> bool:
-    return x is not None
 
 
 def _is_whole(x: Tensor) -> bool:

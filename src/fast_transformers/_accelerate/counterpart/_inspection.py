@@ -31,26 +31,24 @@ _OPTIONS = bool, int, float, str, type(None)
 _FREE = "training", "gradient_checkpointing", "name_or_path", "num_embeddings"
 
 
-class Watch:
-    """Tells, in microseconds, whether anything that `obstacle` and `difference` read has changed."""
+class Watch(Guard):
+    """Tells in microseconds whether anything that `obstacle` and `difference` read has changed."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._guard = Guard(model)
-        self._kinds = list(set(map(type, self._guard.modules)))
+    def __init__(self, model: Any) -> None:
+        self._classes_in_it: list[Any] = list(set(map(type, model.modules())))
         self._buffers = list(model.buffers())
-        tables = [vars(sys.modules[x]) for x in {kind.__module__ for kind in self._kinds}]
-        tables += [vars(model.config), vars(ALL_ATTENTION_FUNCTIONS)]
+        files = {kind.__module__ for kind in self._classes_in_it}
+        tables: list[Any] = [vars(sys.modules[name]) for name in files]
+        tables += [vars(model.config)]
         tables += [x for x in vars(model.config).values() if isinstance(x, (dict, list))]
         backward = [x for x in HOOK_TABLES if x.startswith("_backward")]
-        tables += [vars(module)[name] for module in self._guard.modules for name in backward]
-        self._snapshot, self._seen = Snapshot(tables), self._read()
+        tables += [vars(module)[name] for module in model.modules() for name in backward]
+        self._tables = Snapshot(tables)
+        super().__init__(model)
 
-    def _read(self) -> list[Any]:
-        forwards = [kind.forward for kind in self._kinds]
-        return [*forwards, *map(version, self._buffers), ALL_ATTENTION_FUNCTIONS["sdpa"]]
-
-    def holds(self) -> bool:
-        return self._guard.holds() and self._snapshot.holds() and self._read() == self._seen
+    def _judge(self) -> list[object]:
+        code = [ALL_ATTENTION_FUNCTIONS["sdpa"], *(kind.forward for kind in self._classes_in_it)]
+        return [has_global_hooks(), self._tables.holds(), *code, *map(version, self._buffers)]
 
 
 def obstacle(model: Any) -> str | None:
@@ -88,7 +86,7 @@ def _runs_its_own_code(kind: Any) -> bool:
     # The `kernels` package wraps some forwards, and changes nothing until it is asked to.
     is_wrapped = getattr(kind.forward, "__globals__", {}).get("__name__", "").startswith("kernels.")
     functions = [kind.forward.__wrapped__ if is_wrapped else kind.forward]
-    home = getattr(inspect.unwrap(kind.forward), "__globals__", {})
+    home: Any = getattr(inspect.unwrap(kind.forward), "__globals__", {})
     for function in functions:  # All that it reaches within its own file.
         if getattr(inspect.unwrap(function), "__globals__", None) is home:
             called = (function_in(home[name]) for name in names_in(function) & home.keys())

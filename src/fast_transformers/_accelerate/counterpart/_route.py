@@ -3,24 +3,27 @@
 import inspect
 import threading
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import modeling_outputs
 
-from ..._families import Body, Unimplemented, part_for
+from ..._families import Body, Part, Unimplemented, part_for
 from ..._support.names import by_name
 from ..._support.torch_internals.backward import in_checkpoint
 from ..._support.torch_internals.tensors import ordinary
+from ...backends import native
 from ..padding import is_padded, through_stack, without_laziness
-from ..routes.limits import obstacle
 from ..routes.route import ROUTED, Route
 from ..routes.watch import under
 from . import _inspection
 from ._arguments import Lacking, check_attention, for_body
 from ._trial import Trials
 from .decoding import decode
+
+_FREE_CHANGES, _BUILD_EVERY = 8, 32
 
 
 @dataclass
@@ -39,12 +42,18 @@ class Counterpart(Route):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.names = list(inspect.signature(self.replaced).parameters)[1:]
+        self._kind = type(self.module)
         self._lock = threading.Lock()
         self.forget()
 
+    @cached_property
+    def _part(self) -> Part | None:
+        """Found late, since a module that is being unpickled is still empty."""
+        return part_for(self.module)
+
     def forget(self) -> None:
         self._built: _Built | None = None
-        self._trials = Trials()
+        self._trials, self._changes = Trials(), 0
 
     def absorbed(self) -> list[Any]:
         return list(self.module.modules())[1:]
@@ -67,7 +76,7 @@ class Counterpart(Route):
         model, config = self.module, self.module.config
         if reason := _surroundings(model):
             raise Lacking(reason)
-        if (part := part_for(model)) is None:
+        if (part := self._part) is None or type(model) is not self._kind:
             raise Lacking("its class has changed")
         found = for_body(part, model, self.names, given)
         built = self._build(part, found["inputs"])
@@ -79,6 +88,10 @@ class Counterpart(Route):
         check_attention(part, config, found, has_cache=wants_cache or cache is not None)
         if part.embed is not None:
             found["inputs"] = part.embed(model, found["inputs"])
+
+        floats = (x for x in found.values() if x.is_floating_point())
+        if any(x.dtype is not built.weights[0].dtype for x in floats):
+            raise Lacking("its inputs are not of its dtype")
 
         if wants_cache or cache is not None:
             if not (part.causal and wants_cache):
@@ -95,18 +108,23 @@ class Counterpart(Route):
         output = getattr(modeling_outputs, part.output)(**results)
         return output if _wants_dict(config, given) else output.to_tuple()
 
-    def _build(self, part: Any, inputs: Tensor) -> _Built:
+    def _build(self, part: Part, inputs: Tensor) -> _Built:
         if (built := self._built) is not None and built.watch.holds():
+            self._changes = 0
             return built
+        # Building takes longer than a short call. So where each call finds a change, few build.
+        self._changes += 1
+        if self._changes > _FREE_CHANGES and self._changes % _BUILD_EVERY:
+            raise Lacking("it changes from call to call")
+        model, self._built = self.module, None
+        watch = _inspection.Watch(model)
         with self._lock, torch.inference_mode(False), torch.no_grad():
-            model, self._built = self.module, None
-            watch = _inspection.Watch(model)
             body = _inspection.obstacle(model) or self._trials.failure(part, model, inputs)
             try:
-                body = body or part.borrow(model)
+                built = _Built(watch, body or part.borrow(model), list(model.parameters()))
             except Unimplemented as error:
-                body = str(error).rstrip(".")
-            built = self._built = _Built(watch, body, list(model.parameters()))
+                built = _Built(watch, str(error).rstrip("."), [])
+        self._built = built
         return built
 
 
@@ -117,7 +135,7 @@ def _surroundings(model: Any) -> str | None:
         return "a checkpoint runs it"
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
-    return obstacle(torch.empty(0, device="cpu")) or (None if ordinary() else "a tracer follows it")
+    return native.unavailable() or (None if ordinary() else "a tracer or a transform follows it")
 
 
 def _decoded(model: Any, body: Body, found: dict[str, Any], cache: Any) -> tuple[Tensor, Any]:
