@@ -31,8 +31,12 @@ constexpr Index kWidestFinish = 256;
 // Turns the sums of each part into an area of y. It overwrites them.
 void finish(const LinearCall& call, const Matrix* sums, Area area);
 
-constexpr Index kMostDotRows = 15;
+// Panels round the rows up to whole vectors, which wastes most where those are widest.
+constexpr Index kMostDotRows = kLanes == 16 ? 24 : 15;
 // For up to so many rows, and W with contiguous rows. It runs at the speed of reading W.
 void linear_by_dots(const LinearCall& call);
+constexpr Index kMostColumnRows = 6;
+// For up to so many rows, and W with contiguous columns. Likewise.
+void linear_by_columns(const LinearCall& call);
 // For anything. It runs at the speed of the arithmetic.
 void linear_by_panels(const LinearCall& call);

@@ -1,6 +1,7 @@
 """LanguageModel with each family of decoders, beside transformers."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -101,6 +102,28 @@ def test_a_swap_keeps_the_scale_and_the_positions(tmp_path, family):
     assert model.generate(prompts, 4) == [greedy(model, x, 4) for x in prompts]
     with pytest.raises(ValueError, match=r"layers\.0\.attention\.inner_attention is a Delta"):
         model.save_pretrained(tmp_path / "back", format="transformers")
+
+
+@pytest.mark.parametrize("family", NEW)
+@torch.no_grad()
+def test_bfloat16_and_pickles(tmp_path, family):
+    ours, theirs, inputs, prompts = loaded(tmp_path, family)
+    tokens = inputs["input_ids"]
+    exact, again = theirs(tokens).logits, pickle.loads(pickle.dumps(ours))
+    assert again.generate(prompts, 3) == ours.generate(prompts, 3)
+    assert again._decoding().twin is not None
+    halved = LanguageModel.from_pretrained(tmp_path, torch.bfloat16)(tokens)
+    their_error = (theirs.bfloat16()(tokens).logits - exact).norm()
+    assert halved.dtype is torch.bfloat16 and (halved - exact).norm() < 2 * their_error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", NEW)
+@torch.no_grad()
+def test_it_compiles_whole(tmp_path, family):
+    ours, theirs, inputs, _ = loaded(tmp_path, family)
+    tokens = inputs["input_ids"]
+    close(torch.compile(ours, backend="eager", fullgraph=True)(tokens), theirs(tokens).logits)
 
 
 @pytest.mark.parametrize("is_hooked", [False, True])

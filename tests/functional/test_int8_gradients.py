@@ -35,7 +35,7 @@ def assert_near(found, expected):
         assert (ours - right).norm() < 0.03 * right.norm()
 
 
-@pytest.mark.parametrize("activation", ["none", "gelu", "silu", "swiglu"])
+@pytest.mark.parametrize("activation", ["none", "gelu", "tanhgelu", "silu", "swiglu", "geglu"])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
 def test_they_are_those_of_the_floats(kernels, packed, activation, precision):
     expected = gradients(lambda x, bias: ACTIVATIONS[activation](x @ floats(packed).t() + bias))

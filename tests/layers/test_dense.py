@@ -13,11 +13,11 @@ from torch.nn.functional import gelu, relu, silu
 from torch.nn.utils import parametrizations, prune
 
 from fast_transformers import _operators, use_backend
-from fast_transformers._layers.blocks import swiglu
 from fast_transformers._layers.dense import normalize, project
 from fast_transformers.backends import native
 from fast_transformers.backends.calls import Linear
 from fast_transformers.backends.native import _dense, _library
+from fast_transformers.backends.portable import geglu, swiglu, tanh_gelu
 from fast_transformers.functional.dense import gated, linear
 
 each_build = pytest.mark.parametrize("kernels", _library.supported_builds(), indirect=True)
@@ -66,7 +66,7 @@ def exactly(module, x):
 def test_few_rows_take_one_kernel(kernels, launched, width, outputs, dtype):
     module = nn.Linear(width, outputs, bias=outputs != 14, dtype=dtype)
     shapes = [(), (0,), (1,), (2,), (2, 2), (7,), (15,), (16,), (17,), (32,)]
-    cases = list(product(shapes, [None, relu, gelu, silu, swiglu, torch.sigmoid]))
+    cases = list(product(shapes, [None, relu, gelu, tanh_gelu, silu, swiglu, geglu, torch.sigmoid]))
     for rows, activation in cases:
         x = torch.randn(*rows, 2 * width, dtype=dtype)
         x = x[..., ::2] if activation is relu else x[..., :width]
@@ -82,7 +82,16 @@ def test_few_rows_take_one_kernel(kernels, launched, width, outputs, dtype):
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize(
     "sizes",
-    [(1, 3, 2), (33, 40, 70), (48, 512, 96), (130, 257, 600), (601, 530, 38), (300, 9, 540)],
+    [
+        (1, 3, 2),
+        (2, 64, 96),
+        (6, 43, 2310),
+        (33, 40, 70),
+        (48, 512, 96),
+        (130, 257, 600),
+        (601, 530, 38),
+        (300, 9, 540),
+    ],
 )
 def test_a_product_in_every_layout(kernels, sizes, dtype):
     rows, width, outputs = sizes
@@ -145,7 +154,7 @@ def test_linear_takes_whatever_torch_s_does(launched):
     x, weight, bias = torch.randn(2, 3, 256), torch.randn(256, 256) / 16, torch.randn(256)
     for arguments in [
         (x, weight[0], None),
-        (x, weight.T, bias),
+        (x, torch.stack([weight, weight], 2)[..., 0], bias),
         (x, weight, bias[:1]),
         (x.double(), weight.double(), None),
         (x[0], weight.to_sparse(), None),
@@ -153,8 +162,9 @@ def test_linear_takes_whatever_torch_s_does(launched):
     ]:
         assert torch.equal(linear(*arguments), functional.linear(*arguments))
     assert not launched
-    assert_close(linear(x, weight, bias), functional.linear(x, weight, bias))
-    assert launched == ["linear"]
+    for matrix in weight, weight.T:
+        assert_close(linear(x, matrix, bias), functional.linear(x, matrix, bias))
+    assert launched == ["linear"] * 2
 
 
 @pytest.mark.parametrize(("tuned", "size"), [(True, 256), (False, 16)])
@@ -224,9 +234,11 @@ def test_other_norms_and_sums_go_to_the_module(launched):
 
 @each_dtype
 @pytest.mark.parametrize("options", [{}, {"norm_first": True, "normalization": "rms"}])
-@pytest.mark.parametrize("activation", [relu, gelu, silu, swiglu])
+@pytest.mark.parametrize("activation", [relu, gelu, tanh_gelu, silu, swiglu, geglu])
 def test_a_feed_forward_branch_is_three_kernels(launched, activation, options, dtype):
-    block = encoder(activation="swiglu" if activation is swiglu else "relu", **options).layers[0]
+    block = encoder(
+        activation="swiglu" if activation in (swiglu, geglu) else "relu", **options
+    ).layers[0]
     block.to(dtype).activation = activation
     block._feed_forward(block.norm2, torch.randn(2, WIDTH, dtype=dtype))
     assert sorted(launched) == ["linear", "linear", "norm"]

@@ -12,7 +12,7 @@ from ..._support.torch_internals.modes import step_recorder
 from ..calls import Activate, Gate, Linear, Norm
 from . import _library
 
-_FEW_ROWS = 32
+_FEW_ROWS, _FEW_ROWS_BY_COLUMNS = 32, 6
 _NARROWEST = 8  # With fewer inputs, outputs or rows, tiles are mostly empty.
 _WORTH_PANELS = 1 << 21  # Multiplications. Below this, the call costs more than it saves.
 _ROWS_PER_SUM, _MOST_SUMS = 64, 256  # For the gradients of a norm's weight and bias.
@@ -36,6 +36,8 @@ def outruns_torch(x: Tensor, weight: Tensor) -> bool:
     outputs, width = weight.shape
     rows, dtype = x.numel() // width, x.dtype
     if rows <= _FEW_ROWS and weight.stride(1) == 1:
+        return True
+    if rows <= _FEW_ROWS_BY_COLUMNS and weight.stride(0) == 1:
         return True
     if lacks_instructions(dtype):
         return True
