@@ -210,7 +210,9 @@ TileRows::TileRows(const Tensor& tensor)
       tensor_(tensor),
       converted_(is_readable_in_place(tensor) ? 0 : kTile, width) {
   const Index bytes = tensor.size[3] * tensor.element_size();
-  const bool foreseen = tensor.stride[1] == tensor.size[3] && bytes < kShortestPrefetchedRow;
+  const bool has_scales = width < tensor.size[3];  // Those of a tile are read out of turn.
+  const bool foreseen =
+      tensor.stride[1] == tensor.size[3] && bytes < kShortestPrefetchedRow && !has_scales;
   bytes_to_prefetch_ = tensor.stride[3] == 1 && !foreseen ? bytes : 0;
 }
 

@@ -18,11 +18,14 @@ PADDING = "_real_keys"
 
 
 class Guard:
-    """Tells, in microseconds, whether anything has been set or edited in a tree of modules."""
+    """Tells, in microseconds, whether anything has been set or edited in a tree of modules.
 
-    def __init__(self, root: nn.Module) -> None:
+    Nobody else can reach the modules of a `sealed` tree, and its owner drops it when a weight is
+    replaced. So only its classes and its listeners are watched.
+    """
+
+    def __init__(self, root: nn.Module, sealed: bool = False) -> None:
         self.modules = modules = list(root.modules())
-        self._kinds = list(map(type, modules))
         # The root reads no container. Its own, such as a vocabulary, would only cost time.
         options = list(within(x for module in modules[1:] for x in held_by(module).values()))
         held = [*vars(root).values(), *options]
@@ -32,7 +35,7 @@ class Guard:
         self.weights = list(filter(is_strided, self.tensors))
         # A module lists the classes, other than modules, whose methods its step runs.
         helpers = [kind for module in modules for kind in getattr(module, "_step_helpers", ())]
-        self._classes = list({*self._kinds, *helpers})
+        self._classes = list({*map(type, modules), *helpers})
         self._verdicts = self._judge()
         #: Whether a step runs shipped code alone, and nobody listens to it.
         self.is_plain = (
@@ -41,6 +44,9 @@ class Guard:
             and all(map(is_shipped_function, filter(callable, held)))
             and not any(map(is_heard, modules))
         )
+        if sealed:
+            modules, whole, options = [], [], []
+        self._watched, self._kinds = modules, list(map(type, modules))
         dicts = [vars(x)[name] for x in modules for name in CALL_HOOK_TABLES]
         # A first child or weight counts only if it replaces an attribute, which `vars` shows.
         tables = (t for x in modules for t in (vars(x), x._modules, x._parameters, x._buffers))
@@ -49,8 +55,10 @@ class Guard:
         dicts += [vars(x) for x in whole if not is_strided(x)]  # An int8 weight's parts.
         self._snapshot = Snapshot([*dicts, *(x for x in options if isinstance(x, CONTAINERS))])
         # `.data =` and `.to()` put other memory under the same Parameter.
-        self._are_alike = layout_check(self.weights)
-        self._addresses = list(map(Tensor.data_ptr, self.weights))
+        own = (part for x in whole for part in stored_in(x) if part is x or part.numel())
+        self._memories = list(filter(is_strided, own))
+        self._are_alike = layout_check(self._memories)
+        self._addresses = list(map(Tensor.data_ptr, self._memories))
 
     def _judge(self) -> list[object]:
         return [has_global_hooks(), *map(shipped_methods, self._classes)]
@@ -58,10 +66,10 @@ class Guard:
     def holds(self) -> bool:
         return (
             self._snapshot.holds()
-            and list(map(type, self.modules)) == self._kinds
+            and list(map(type, self._watched)) == self._kinds
             and self._judge() == self._verdicts
-            and self._are_alike(*self.weights)
-            and list(map(Tensor.data_ptr, self.weights)) == self._addresses
+            and self._are_alike(*self._memories)
+            and list(map(Tensor.data_ptr, self._memories)) == self._addresses
         )
 
 
@@ -80,11 +88,11 @@ class Steps(Replayer):
         self.owner = id(module)
         self.guard: Guard | None = None
 
-    def guard_of(self, module: nn.Module) -> Guard:
+    def guard_of(self, module: nn.Module, sealed: bool = False) -> Guard:
         """The guard for the module as it is now."""
         if (guard := self.guard) is None or not guard.holds():
             self.forget()
-            guard = self.guard = Guard(module)
+            guard = self.guard = Guard(module, sealed)
         return guard
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ return, it grows, reorders and truncates at a cost that depends on neither layer
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,14 @@ from ..attention.context import Context
 from ..functional.stored import stored_attention
 
 _ROOM = 64  # Positions. Capacities are multiples, so that requests can reuse each other's memory.
+
+
+class Shape(NamedTuple):
+    """What a layer's keys and values are like."""
+
+    heads: int
+    width: int
+    dtype: torch.dtype
 
 
 @dataclass(eq=False)
@@ -34,8 +42,17 @@ class StoredKeys:
     beams: int = 1
 
     @classmethod
-    def empty(cls, like: Tensor, batch: int, layers: int, heads: int, width: int) -> "StoredKeys":
-        return cls(like.new_empty(batch, 0, layers * 2 * heads, width), heads)
+    def empty(cls, batch: int, layers: int, shape: Shape) -> "StoredKeys":
+        heads, width, dtype = shape
+        return cls(torch.empty(batch, 0, layers * 2 * heads, width, dtype=dtype), heads)
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.heads, self.buffer.shape[3], self.buffer.dtype)
+
+    @property
+    def layers(self) -> int:
+        return self.buffer.shape[2] // (2 * self.heads)
 
     @property
     def batch(self) -> int:
@@ -54,13 +71,13 @@ class StoredKeys:
         """What `stored_attention` takes."""
         return self.buffer[:, : self.held]
 
-    def layer(self, index: int) -> tuple[Tensor, Tensor]:
+    def layer(self, index: int) -> list[Tensor]:
         """Copies of one layer's keys and values, (N, G, held, E)."""
-        keys, values = self._parts(index)
+        parts = self._parts(index)
         if self.owners is None:
-            return tuple(x.repeat_interleave(self.beams, 0) for x in (keys, values))  # type: ignore[return-value]
+            return [x.repeat_interleave(self.beams, 0) for x in parts]
         places = self._all_owners(), slice(None), torch.arange(self.held, device="cpu")
-        return tuple(x[places].transpose(1, 2).contiguous() for x in (keys, values))  # type: ignore[return-value]
+        return [x[places].transpose(1, 2).contiguous() for x in parts]
 
     def fill(self, index: int, keys: Tensor, values: Tensor) -> None:
         """Sets all that a new state holds for one layer."""
@@ -72,16 +89,15 @@ class StoredKeys:
         held, buffer = self.held + count, self.buffer
         if held > buffer.shape[1]:
             buffer = self._moved(_capacity(held) if grows else held)
-        return StoredKeys(buffer, self.heads, held, self.forgotten, self.owners, self.beams)
+        return replace(self, buffer=buffer, held=held)
 
     def last(self, count: int) -> "StoredKeys":
         """Without the positions before the last `count`."""
         if (excess := self.held - count) <= 0:
             return self
         owners = _unless_empty(None if self.owners is None else self.owners[:, excess:])
-        rest = StoredKeys(
-            self.buffer[:, excess:], self.heads, count, self.forgotten + excess, owners, self.beams
-        )
+        rest = replace(self, held=count, forgotten=self.forgotten + excess, owners=owners)
+        rest.buffer = self.buffer[:, excess:]
         if excess > _capacity(count):  # A long prompt must not stay in memory.
             rest.buffer = rest._moved(_capacity(count))
         return rest
@@ -99,7 +115,7 @@ class StoredKeys:
         batch, beams = self.batch, self.beams
         if len(indices) != batch or min(indices) < 0 or max(indices) >= batch:
             return None
-        if not self.held or all(i // beams == j // beams for i, j in enumerate(indices)):
+        if not self.held or [i // beams for i in indices] == [i // beams for i in range(batch)]:
             return self
         if beams > 1:
             return None

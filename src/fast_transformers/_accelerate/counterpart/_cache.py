@@ -17,10 +17,10 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from ..._support.plain import is_shipped_function
 from ..._support.torch_internals.tensors import is_strided, unobserved
-from ...recurrent.stored import StoredKeys
+from ...recurrent.stored import Shape, StoredKeys
 
 #: The latest change to each state, and its result. Layers ask for it in turn, and must get one.
-_changes: "WeakKeyDictionary[StoredKeys, tuple[Hashable, StoredKeys]]" = WeakKeyDictionary()
+_changes: "WeakKeyDictionary[StoredKeys, tuple[Hashable, StoredKeys | None]]" = WeakKeyDictionary()
 
 
 class Unfit(Exception):
@@ -72,11 +72,12 @@ class StoredLayer(DynamicLayer):
         stored, index = self._place
         latest, changed = _changes.get(stored, (None, None))
         if latest != what:
-            changed = change(stored)
-            if changed is None or changed is stored:
-                return changed is stored
+            if (changed := change(stored)) is None:
+                return False
+            changed = None if changed is stored else changed  # Or it would keep itself alive.
             _changes[stored] = what, changed
-        self.hold(changed, index)  # type: ignore[arg-type]
+        if changed is not None:
+            self.hold(changed, index)
         return True
 
     def hold(self, stored: StoredKeys, index: int) -> None:
@@ -110,14 +111,6 @@ _is_shipped = lru_cache(16)(is_shipped_function)
 _METHODS = frozenset(["update", "get_seq_length", "get_mask_sizes"])
 
 
-class Shape(NamedTuple):
-    """What a model's keys are like."""
-
-    like: Tensor  # Of their dtype.
-    heads: int
-    width: int
-
-
 class Group(NamedTuple):
     """Layers of a cache that keep the same positions, and so share one state."""
 
@@ -137,16 +130,11 @@ class Group(NamedTuple):
         if places[0] is None:
             return None
         stored: StoredKeys = places[0][0]
-        fits = (
-            places == [(stored, i) for i in range(len(places))]
-            and (stored.batch, stored.heads) == (batch, shape.heads)
-            and stored.buffer.shape[2:] == (2 * shape.heads * len(places), shape.width)
-            and stored.buffer.dtype is shape.like.dtype
-        )
-        return stored if fits else None
+        is_whole = places == [(stored, i) for i in range(stored.layers)]
+        return stored if is_whole and (stored.batch, stored.shape) == (batch, shape) else None
 
     def _copied(self, batch: int, shape: Shape) -> StoredKeys:
-        stored = StoredKeys.empty(shape.like, batch, len(self.layers), shape.heads, shape.width)
+        stored = StoredKeys.empty(batch, len(self.layers), shape)
         length, *others = {layer.get_seq_length() for layer in self.layers}
         if others:
             raise Unfit("the cache's layers differ in length")
@@ -154,7 +142,7 @@ class Group(NamedTuple):
             return stored
         pairs = [(layer.keys, layer.values) for layer in self.layers]
         held = pairs[0][0].shape[-2]
-        expected = (batch, shape.heads, held, shape.width), shape.like.dtype
+        expected = (batch, shape.heads, held, shape.width), shape.dtype
         tensors = [x for pair in pairs for x in pair]
         if not all(is_strided(x) and (x.shape, x.dtype) == expected for x in tensors):
             raise Unfit("the cache holds tensors of another shape, dtype or device")
@@ -176,7 +164,7 @@ class Group(NamedTuple):
         for index, layer in enumerate(self.layers):
             if kind := _HOLDING.get(type(layer)):
                 if not layer.is_initialized:
-                    layer.lazy_initialization(*2 * [stored.buffer[:, :0]])
+                    layer.lazy_initialization(*2 * [torch.empty(0, dtype=stored.buffer.dtype)])
                 layer.keys = layer.values = None
                 layer.__class__ = kind
             layer.hold(stored, index)

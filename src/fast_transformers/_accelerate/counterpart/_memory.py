@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...recurrent.stored import StoredKeys
-from ._cache import Group, Shape, Unfit, grouped
+from ...recurrent.stored import Shape, StoredKeys
+from ._cache import Group, Unfit, grouped
 
 
 class Memory(NamedTuple):
@@ -50,11 +50,11 @@ def remembered(
 def _projected(
     layers: Sequence[Any], shape: Shape, memory: Tensor, real: Tensor | None
 ) -> StoredKeys:
-    if memory.dim() != 3 or memory.dtype is not shape.like.dtype or not memory.numel():
+    if memory.dim() != 3 or memory.dtype is not shape.dtype or not memory.numel():
         raise Unfit("the encoder's output is empty, or of another shape or dtype")
     beams = _beams([memory] if real is None else [real, memory])
     texts = memory[::beams].contiguous()
-    stored = StoredKeys.empty(shape.like, len(texts), len(layers), shape.heads, shape.width)
+    stored = StoredKeys.empty(len(texts), len(layers), shape)
     stored = stored.extended(texts.shape[1], grows=False)
     for index, layer in enumerate(layers):
         stored.fill(index, *(x.transpose(1, 2) for x in layer._project_memory(texts, texts)))

@@ -14,9 +14,9 @@ from ..._families.body import Body
 from ..._replay.steps import Steps, may_replay
 from ..._support.torch_internals.tensors import ordinary, recorded
 from ...attention.full_attention import ExactSoftmax
-from ...recurrent.stored import Reading, StoredKeys
+from ...recurrent.stored import Reading, Shape, StoredKeys
 from ...utils import to_recurrent
-from ._cache import Shape, Unfit, grouped
+from ._cache import Unfit, grouped
 from ._memory import remembered
 
 _MOST_TOKENS = 16  # Of a step that is recorded. Each count of tokens has a recording of its own.
@@ -119,14 +119,14 @@ class _Decoder:
         return hidden
 
     def _weights(self, inputs: Tensor, memory: Tensor | None) -> list[Tensor]:
-        guard = self._steps.guard_of(self._parts)
+        guard = self._steps.guard_of(self._parts, sealed=True)  # The route watches the weights.
         if not guard.is_plain:
             raise Unfit("our layers are patched, or somebody listens to them")
         if torch.is_grad_enabled() and recorded(inputs, memory, *guard.weights):
             raise Unfit("it wants both gradients and a cache")
         if not inputs.numel() or inputs.dim() != 2 + inputs.is_floating_point():
             raise Unfit("its tokens are none, or no batch of sequences")
-        if inputs.is_floating_point() and inputs.dtype is not self._shape.like.dtype:
+        if inputs.is_floating_point() and inputs.dtype is not self._shape.dtype:
             raise Unfit("its embeddings are not in the model's dtype")
         return guard.weights
 
@@ -166,8 +166,7 @@ def _shape(layers: Sequence[Any]) -> Shape:
     sizes = {(x.n_kv_heads or x.n_heads, x.out_projection.in_features // x.n_heads) for x in layers}
     if len(sizes) > 1:
         raise Unfit("it wants a cache of layers that differ in size")
-    like = torch.empty(0, dtype=layers[0].out_projection.weight.dtype)
-    return Shape(like, *sizes.pop())
+    return Shape(*sizes.pop(), layers[0].out_projection.weight.dtype)
 
 
 def _for_kernel(state: StoredKeys, real: Tensor | None) -> list[Tensor | None]:

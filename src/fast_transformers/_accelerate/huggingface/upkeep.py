@@ -1,5 +1,6 @@
 """Two things that happen to a model of transformers after it was routed, on its way to training."""
 
+from operator import is_
 from typing import Any
 
 from torch import nn
@@ -29,11 +30,13 @@ class Upkeep(Route):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._places: list[_Place] | None = None
+        self._places: list[Any] | None = None  # Their dictionaries, keys and values.
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._places is None or any(x.get(key) is not old for x, key, old in self._places):
-            self._places = [place for x in self.module.modules() for place in _tend(x)]
+        places = self._places
+        if places is None or not all(map(is_, map(dict.get, *places[:2]), places[2])):
+            found = [place for x in self.module.modules() for place in _tend(x)]
+            self._places = [[place[i] for place in found] for i in range(3)]
         return self.stock(*args, **kwargs)
 
 
