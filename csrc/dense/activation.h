@@ -1,6 +1,8 @@
 // The activations of a feed-forward network, and their derivatives.
 #pragma once
 
+#include <type_traits>
+
 #include "core/arguments.h"
 #include "core/vector_math.h"
 
@@ -21,6 +23,22 @@ FT_INLINE bool joins_halves(Activation activation) {
 
 FT_INLINE bool is_gelu(Activation activation) {
   return activation == Activation::kGelu || activation == Activation::kGeglu;
+}
+
+// Calls visit(the activation as a constant), so that a loop is compiled for each.
+template <class Visit>
+FT_INLINE void with_constant(Activation activation, Visit visit) {
+  const auto visit_if = [&](auto constant) FT_INLINE_LAMBDA {
+    if (activation == constant) visit(constant);
+  };
+  visit_if(std::integral_constant<Activation, Activation::kNone>());
+  visit_if(std::integral_constant<Activation, Activation::kRelu>());
+  visit_if(std::integral_constant<Activation, Activation::kGelu>());
+  visit_if(std::integral_constant<Activation, Activation::kTanhGelu>());
+  visit_if(std::integral_constant<Activation, Activation::kSilu>());
+  visit_if(std::integral_constant<Activation, Activation::kSigmoid>());
+  visit_if(std::integral_constant<Activation, Activation::kSwiglu>());
+  visit_if(std::integral_constant<Activation, Activation::kGeglu>());
 }
 
 FT_INLINE Vec logistic(Vec x) {

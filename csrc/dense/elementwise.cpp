@@ -1,10 +1,11 @@
-// The small operations between the kernels of a recorded step. They run on one thread.
+// The small operations between the kernels of a recording.
 #include <algorithm>
 #include <cmath>
 
 #include "core/runtime.h"
 #include "core/tensor.h"
 #include "dense/activation.h"
+#include "dense/rowwise.h"
 
 namespace {
 
@@ -85,34 +86,48 @@ FT_INLINE Vec apply(Operation operation, Vec a, Vec b) {
   return splat(kNan);
 }
 
-void elementwise(const ElementwiseCall& call) {
-  constexpr Index kBlock = 256;
-  alignas(64) float a[kBlock], b[kBlock] = {};
-  const Index* size = call.y.size;
-  for (Index n = 0; n < size[0]; ++n) {
-    for (Index h = 0; h < size[1]; ++h) {
-      for (Index row = 0; row < size[2]; ++row) {
-        for (Index start = 0; start < size[3]; start += kBlock) {
-          const Index count = std::min(kBlock, size[3] - start);
-          if (call.y.dtype == Dtype::kInt64) {
-            for (Index i = start; i < start + count; ++i) {
-              call.y.at<Index>(n, h, row, i) =
-                  call.a.at<Index>(n, h, row, i) + call.b.at<Index>(n, h, row, i);
-            }
-            continue;
-          }
-          const auto block = [&](const Tensor& t) {
-            return Rows::of_matrix(t, n, h).columns(start, count);
-          };
-          block(call.a).read(row, a);
-          if (call.b) block(call.b).read(row, b);
-          for (Index i = 0; i < count; i += kLanes)
-            store(a + i, apply(call.operation, load(a + i), load(b + i)));
-          block(call.y).write(row, a);
-        }
-      }
+constexpr Index kBlock = 256;
+
+// Up to kBlock entries of one row, from `start` on.
+void apply_to_block(const ElementwiseCall& call, Index n, Index h, Index row, Index start) {
+  const Index count = std::min(kBlock, call.y.size[3] - start);
+  if (call.y.dtype == Dtype::kInt64) {
+    for (Index i = start; i < start + count; ++i) {
+      call.y.at<Index>(n, h, row, i) =
+          call.a.at<Index>(n, h, row, i) + call.b.at<Index>(n, h, row, i);
     }
+    return;
   }
+  const auto block = [&](const Tensor& t) {
+    return Rows::of_matrix(t, n, h).columns(start, count);
+  };
+  alignas(64) float spare[2][kBlock];
+  const float* a = row_of(block(call.a), row, spare[0]);
+  const float* b = call.b ? row_of(block(call.b), row, spare[1]) : a;
+  const Rows y = block(call.y);
+  float* target = y.is_whole_vectors() ? y.in_place(row).data : spare[0];
+  const Operation operation = call.operation;
+  for (Index i = 0; i < count; i += kLanes) {
+    store(target + i, apply(operation, load(a + i), load(b + i)));
+  }
+  if (target == spare[0]) y.write(row, target);
+}
+
+void elementwise(const ElementwiseCall& call) {
+  constexpr Index kTaskEntries = 1 << 13;
+  if (!call.y.data) return;
+  const Index* size = call.y.size;
+  const Index across = ceil_div(size[3], kBlock), blocks = size[0] * size[1] * size[2] * across;
+  const Index share = kTaskEntries / std::min(size[3], kBlock);
+  run_tasks(ceil_div(blocks, share), threads_for(call.y.bytes(), call.threads), [&] {
+    return [&](Index task) {
+      for (Index i = task * share; i < std::min(blocks, (task + 1) * share); ++i) {
+        const Index row = i / across, matrix = row / size[2];
+        apply_to_block(call, matrix / size[1], matrix % size[1], row % size[2],
+                       i % across * kBlock);
+      }
+    };
+  });
 }
 
 // Copies `token` into the last position of `cache`. They are (N,H,T,E) with T = 1 for the token,

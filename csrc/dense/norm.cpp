@@ -72,15 +72,27 @@ class Norm {
   explicit Norm(const NormCall& call) : call_(call) {}
 
   void operator()(Index i) {
+    const Rows x = Rows::of_table(call_.x), y = Rows::of_table(call_.y);
+    const Rows update = call_.update ? Rows::of_table(call_.update) : x;
     float* row = spare_[0];
-    Rows::of_table(call_.x).read(i, row);
-    if (call_.update) add_row(row, row_of(Rows::of_table(call_.update), i, spare_[1]), width_);
+    const float* first = row_of(x, i, row);
+    const float* second = call_.update ? row_of(update, i, spare_[1]) : nullptr;
+    // Several passes over one row leave the memory idle, unless it is asked for later ones.
+    const auto fetch = [later = i + 2](const Rows& rows, Index j) FT_INLINE_LAMBDA {
+      prefetch(uintptr_t(rows.data) + later * rows.row_bytes + j * rows.column_bytes);
+    };
+    for (Index j = 0, end = width_; j < end; j += kLanes) {
+      fetch(x, j), fetch(update, j);
+      store(row + j, second ? load(first + j) + load(second + j) : load(first + j));
+    }
     const float factor = standardise(row, width_, call_.centred, call_.eps);
     const float *weight = weight_, *bias = bias_;
+    float* target = y.is_whole_vectors() ? y.in_place(i).data : row;
     for (Index j = 0, end = width_; j < end; j += kLanes) {
-      store(row + j, load(row + j) * factor * load(weight + j) + load(bias + j));
+      fetch(y, j);
+      store(target + j, load(row + j) * factor * load(weight + j) + load(bias + j));
     }
-    Rows::of_table(call_.y).write(i, row);
+    if (target == row) y.write(i, row);
   }
 };
 

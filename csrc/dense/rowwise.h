@@ -24,8 +24,9 @@ inline Index threads_for_rows(const Tensor& table, Index available) {
 template <class Worker, class Call>
 void each_row(const Call& call, const Tensor& table) {
   constexpr Index kTaskEntries = 1 << 15;
-  const Index rows = table.size[0], share = ceil_div(kTaskEntries, table.size[1]);
-  run_tasks(ceil_div(rows, share), threads_for_rows(table, call.threads), [&] {
+  const Index rows = table.size[0], threads = threads_for_rows(table, call.threads);
+  const Index share = std::min(ceil_div(kTaskEntries, table.size[1]), rows / threads + 1);
+  run_tasks(ceil_div(rows, share), threads, [&] {
     return [&, worker = Worker(call)](Index task) mutable {
       for (Index i = task * share; i < std::min(rows, (task + 1) * share); ++i) worker(i);
     };

@@ -18,9 +18,13 @@ struct LookupCall {
 void unpack(Packed weight, Index output, float* row) {
   const Index depth = weight.depth();
   const char* first = weight.line(output, 0);
-  for (Index e = 0; e < depth; ++e)
-    row[e] = uint8_t(first[e / 4 * kBlockLine + e % 4]) - kWeightOffset;
-  spread(row, depth, [=](Index e) { return load(row + e); });
+  spread(row, depth, [=](Index e) FT_INLINE_LAMBDA {
+    uint32_t fours[kLanes / 4];
+    FT_UNROLL for (int i = 0; i < kLanes / 4; ++i) {
+      fours[i] = load<uint32_t>(first + (e / 4 + i) * kBlockLine);
+    }
+    return __builtin_convertvector((Ints)widen(load<Bytes>(fours)) - kWeightOffset, Vec);
+  });
   weight.unmix(row, load<float>(weight.scales(output)), load<float>(weight.shares(output)));
 }
 

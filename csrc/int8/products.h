@@ -53,16 +53,34 @@ class Factors {
 struct Panel {
   const char* data;
   Index block_bytes, lines, columns;
-  uintptr_t ahead;  // How far away the next panel lies, which is fetched meanwhile; or 0.
+  uintptr_t next;  // The panel that is fetched meanwhile, or 0.
 
   const char* column(size_t j) const {
     return data + j / kBlockOutputs * block_bytes + j % kBlockOutputs * 4;
   }
 };
 
-template <class Way, int Tall, int Wide, bool Fetches, class Land>
+// Spreads the fetching of the next panel evenly over the work on this one, so that neither the
+// memory nor the arithmetic idles. A line of each block is due whenever `period` sums have
+// advanced.
+struct Fetch {
+  static constexpr Index kNever = Index{1} << 60;
+  uintptr_t line;
+  Index period, due;
+
+  FT_INLINE void advance(Index sums, int lines, Index block_bytes) {
+    if ((due -= sums) >= 0) return;
+    due += period;
+    FT_UNROLL for (int i = 0; i < lines; ++i, line += kBlockLine) {
+      FT_UNROLL for (int b = 0; b < kPanel / kBlockOutputs; ++b) prefetch(line + b * block_bytes);
+    }
+  }
+};
+
+template <class Way, int Tall, int Wide, class Land>
 __attribute__((noinline)) void tile(const Factors& x, const Panel& weight, Index row, Index column,
-                                    const Land& land) {
+                                    Fetch& shared_fetch, const Land& land) {
+  Fetch fetch = shared_fetch;
   const char* columns[Wide];
   FT_UNROLL for (int v = 0; v < Wide; ++v) columns[v] = weight.column(column + v * kLanes);
   const Index lines = weight.lines;
@@ -75,12 +93,11 @@ __attribute__((noinline)) void tile(const Factors& x, const Panel& weight, Index
     FT_UNROLL for (int v = 0; v < Wide; ++v) sums[r][v] = Bits{} - excess;
   }
   for (Index line = 0; line < lines; line += Way::kLines) {
+    fetch.advance(Tall * Wide * kLanes, Way::kLines, weight.block_bytes);
     Bits stored[Wide][Way::kLines];
     FT_UNROLL for (int v = 0; v < Wide; ++v) {
       FT_UNROLL for (int i = 0; i < Way::kLines; ++i) {
-        const char* place = columns[v] + (line + i) * kBlockLine;
-        stored[v][i] = load<Bits>(place);
-        if (Fetches && v * kLanes % kBlockOutputs == 0) prefetch(uintptr_t(place) + weight.ahead);
+        stored[v][i] = load<Bits>(columns[v] + (line + i) * kBlockLine);
       }
     }
     FT_UNROLL for (int r = 0; r < Tall; ++r) {
@@ -89,6 +106,7 @@ __attribute__((noinline)) void tile(const Factors& x, const Panel& weight, Index
       }
     }
   }
+  shared_fetch = fetch;
   const Land own = land;  // No store can change a copy, so it stays in registers.
   FT_UNROLL for (int r = 0; r < Tall; ++r) {
     const float scale = rounded[r].scale;
@@ -98,18 +116,30 @@ __attribute__((noinline)) void tile(const Factors& x, const Panel& weight, Index
   }
 }
 
-// Covers the rows with the largest tiles that fit. The first row of them fetches the next panel.
-template <class Way, int Tall = Way::kRows, class Land>
-void cover(const Factors& x, Index rows, const Panel& weight, const Land& land, Index row = 0) {
-  constexpr int kWide = Tall == 1 ? 4 : kWidest;
-  for (; row + Tall <= rows; row += Tall) {
-    const auto wide = row || !weight.ahead ? tile<Way, Tall, kWide, false, Land>
-                                           : tile<Way, Tall, kWide, true, Land>;
-    Index j = 0;
-    for (; j + kWide * kLanes <= weight.columns; j += kWide * kLanes) wide(x, weight, row, j, land);
-    for (; j < weight.columns; j += kLanes) tile<Way, Tall, 1, false>(x, weight, row, j, land);
+// The tiles of `tall` <= Tall rows.
+template <class Way, int Tall, class Land>
+FT_INLINE void strip(const Factors& x, const Panel& weight, Index row, Index tall, Fetch& fetch,
+                     const Land& land) {
+  if constexpr (Tall > 1) {
+    if (tall < Tall) return strip<Way, Tall - 1>(x, weight, row, tall, fetch, land);
   }
-  if constexpr (Tall > 1) cover<Way, Tall / 2>(x, rows, weight, land, row);
+  constexpr int kWide = Tall == 1 ? 4 : kWidest;
+  Index j = 0;
+  for (; j + kWide * kLanes <= weight.columns; j += kWide * kLanes) {
+    tile<Way, Tall, kWide>(x, weight, row, j, fetch, land);
+  }
+  for (; j < weight.columns; j += kLanes) tile<Way, Tall, 1>(x, weight, row, j, fetch, land);
+}
+
+// Covers the rows with as few strips as can be, of even heights: a low one waits for its loads.
+template <class Way, class Land>
+void cover(const Factors& x, Index rows, const Panel& weight, const Land& land) {
+  Fetch fetch{weight.next, rows * weight.columns, weight.next ? 0 : Fetch::kNever};
+  Index strips = ceil_div(rows, Way::kRows);
+  for (Index row = 0, tall; strips; row += tall, --strips) {
+    tall = strips > Way::kRows ? Way::kRows : ceil_div(rows - row, strips);
+    strip<Way, Way::kRows>(x, weight, row, tall, fetch, land);
+  }
 }
 
 template <class Land>
