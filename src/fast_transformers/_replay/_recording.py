@@ -58,10 +58,11 @@ class Recording:
         fixed = [inputs[i] for i in self._fixed] if self.growths else inputs
         if not (self._are_alike(*fixed) and all(map(Tensor.data_ptr, fixed))):
             return False
-        lengths = {}
-        for growth in self.growths:
-            cache = inputs[growth.input]
-            if cache.dtype is not growth.dtype or not (is_strided(cache) and ordinary(cache)):
+        caches, lengths = [inputs[growth.input] for growth in self.growths], {}
+        if caches and not (all(map(is_strided, caches)) and ordinary(*caches)):
+            return False
+        for growth, cache in zip(self.growths, caches, strict=True):
+            if cache.dtype is not growth.dtype:
                 return False
             (*shape,) = cache.shape
             lengths[growth.input] = length = shape.pop(len(shape) // 2) if shape else 0

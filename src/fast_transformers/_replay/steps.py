@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._support.plain import is_plain, is_shipped_function, shipped_methods
+from .._support.plain import is_plain, is_shipped_function, namespaces, shipped_methods
 from .._support.snapshot import CONTAINERS, Snapshot, held_by, within
 from .._support.torch_internals.modules import CALL_HOOK_TABLES, has_global_hooks
 from .._support.torch_internals.tensors import is_strided, layout_check, stored_in
@@ -36,7 +36,9 @@ class Guard:
         # A module lists the classes, other than modules, whose methods its step runs.
         helpers = [kind for module in modules for kind in getattr(module, "_step_helpers", ())]
         self._classes = list({*map(type, modules), *helpers})
-        self._verdicts = self._judge()
+        self._code = Snapshot(namespaces(self._classes))
+        self._verdicts = list(map(shipped_methods, self._classes))
+        self._has_global_hooks = has_global_hooks()
         #: Whether a step runs shipped code alone, and nobody listens to it.
         self.is_plain = (
             all(map(is_plain, modules))
@@ -60,14 +62,19 @@ class Guard:
         self._are_alike = layout_check(self._memories)
         self._addresses = list(map(Tensor.data_ptr, self._memories))
 
-    def _judge(self) -> list[object]:
-        return [has_global_hooks(), *map(shipped_methods, self._classes)]
+    def _has_same_code(self) -> bool:
+        if not self._code.holds():
+            code = Snapshot(namespaces(self._classes))
+            if list(map(shipped_methods, self._classes)) != self._verdicts:
+                return False
+            self._code = code
+        return has_global_hooks() == self._has_global_hooks
 
     def holds(self) -> bool:
         return (
             self._snapshot.holds()
             and list(map(type, self._watched)) == self._kinds
-            and self._judge() == self._verdicts
+            and self._has_same_code()
             and self._are_alike(*self._memories)
             and list(map(Tensor.data_ptr, self._memories)) == self._addresses
         )
@@ -129,11 +136,10 @@ def _flatten(x: Tensor, state: Any) -> tuple[list[Tensor], list[int]]:
         kind = type(part)
         if kind is Tensor:
             tensors.append(part)
-            notes = part.__dict__
-            nesting.append(-2 if PADDING in notes else -1)
-            if notes.get(PADDING) is not None:
-                tensors.append(notes[PADDING])
-                nesting.append(-3)
+            real = getattr(part, PADDING, part)
+            nesting.append(-1 if real is part else -2 if real is None else -3)
+            if nesting[-1] == -3:
+                tensors.append(real)
         elif kind is list or kind is tuple:
             nesting.append(len(part))
             pending += part

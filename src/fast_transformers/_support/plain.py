@@ -4,6 +4,7 @@ Plain means that nothing but shipped code would have run. A hook, a subclass, an
 instance, its class or a function of torch that it calls each break that.
 """
 
+import gc
 import inspect
 import sys
 from collections.abc import Iterable
@@ -57,6 +58,13 @@ def shipped_methods(kind: type) -> frozenset[str] | None:
     """The methods that a call may run, or None if the class is foreign or patched."""
     code = _code_of_class(kind)
     return code.methods if code is not None and code.is_shipped() else None
+
+
+def namespaces(kinds: Iterable[type]) -> list[dict[str, Any]]:
+    """While none of these changes, nor does what `shipped_methods` says of the classes."""
+    bases = {base for kind in kinds for base in kind.__mro__}
+    # A class shows its dictionary only through a proxy.
+    return [*gc.get_referents(*map(vars, bases)), vars(torch), vars(nn.functional)]
 
 
 @constant_when_compiling
