@@ -4,18 +4,19 @@
 
 namespace {
 
-// `k` and `v` are those of the new tokens, which may be none, and `first`, `last` and `offset`
-// count from the first of these. `key_mask` covers all positions.
+// `k` and `v` are those of the new tokens, and `first`, `last` and `offset` count from the first of
+// these. `key_mask` covers all positions. If `k` and `v` are absent, `q` is contiguous, and may
+// have several neighbouring samples for each of the store's.
 struct StoredCall : SoftmaxForward {
   FT_MORE_FIELDS(SoftmaxForward,
   Tensor store;  // (N,S,heads,E), with contiguous rows. The new tokens go to its last positions.
-  Index first_head;  // In `store`: the keys' G heads, and then the values'.
+  Index first_head, stored_heads;  // So many heads of `store` are the keys, and as many the values.
   Tensor owners;  // See `QueryBlock`.
   )
 
   Tensor heads_from(Index first) const {
     Tensor part = store;
-    part.data = store.address(0, 0, first), part.size[2] = key_heads();
+    part.data = store.address(0, 0, first), part.size[2] = stored_heads;
     return part;
   }
 };
@@ -35,13 +36,24 @@ void append(const StoredCall& call, const SoftmaxCall& whole, Index start) {
   });
 }
 
+// The beams of a text are so many more queries.
+void join_beams(Tensor& contiguous, Index texts) {
+  Index *size = contiguous.size, *stride = contiguous.stride;
+  size[1] *= size[0] / texts, size[0] = texts;
+  stride[1] = size[2] * size[3], stride[0] = size[1] * stride[1];
+}
+
 void stored_softmax(const StoredCall& call) {
   const Index start = call.store.size[1] - call.keys();
   SoftmaxForward whole = call;
   whole.k = call.heads_from(call.first_head);
-  whole.v = call.heads_from(call.first_head + call.key_heads());
+  whole.v = call.heads_from(call.first_head + call.stored_heads);
   whole.first += start, whole.last += start, whole.offset += start;
-  if (call.keys()) append(call, whole, start);
+  if (call.k) {
+    append(call, whole, start);
+  } else {
+    join_beams(whole.q, call.store.size[0]), join_beams(whole.output, call.store.size[0]);
+  }
   call.owners ? decode(whole, &call.owners) : softmax(whole);
 }
 

@@ -49,9 +49,12 @@ class PassRecorder(TorchFunctionMode):
         self._places: dict[int, tuple[Tensor, Place]] = {}
         self._real = {id(x): (x, "weight") for x in weights}
 
-    def given(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
-        """A stand-in for the next contiguous tensor that each replay is given."""
-        self._given.append(Place(Memory(index=len(self._given)), View.dense(shape), dtype))
+    def given(
+        self, shape: Sequence[Any], dtype: torch.dtype, strides: Sequence[Any] = ()
+    ) -> Tensor:
+        """A stand-in for the next tensor that each replay is given, by default contiguous."""
+        view = View(tuple(shape), tuple(strides)) if strides else View.dense(shape)
+        self._given.append(Place(Memory(index=len(self._given)), view, dtype))
         return self._stand_in(self._given[-1])
 
     def finish(self, result: Any) -> PassRecording:

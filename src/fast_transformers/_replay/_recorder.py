@@ -15,7 +15,7 @@ from .._support.torch_internals.modes import without_function_modes
 from .._support.torch_internals.tensors import is_strided, ordinary
 from ..backends import native
 from ._operations import COPIES, METADATA, VIEWS, Unrecordable, as_kernel_calls, tensors_in
-from ._recording import LOOSE_WORDS, Growth, Recording, other_sizes
+from ._recording import Growth, Recording, other_sizes
 from ._scratch import aligned, share_slots
 from .cache import extend, time_axis
 
@@ -24,7 +24,7 @@ from .cache import extend, time_axis
 class _Memory:
     """What a tensor and its views lie in."""
 
-    kind: str  # "weight", "constant", "input", "loose", "scratch" or "cache"
+    kind: str  # "weight", "constant", "input", "scratch" or "cache"
     tensor: Tensor
     index: int = 0  # Among the inputs, or among the growths.
     # Scratch memory either lies at an offset, or is returned and so allocated in each run.
@@ -35,13 +35,7 @@ class _Memory:
 class _Recorder(TorchFunctionMode):
     records_kernels, is_symbolic = True, False
 
-    def __init__(
-        self,
-        inputs: list[Tensor],
-        weights: Sequence[Tensor],
-        packed: list[Any],
-        loose: Sequence[Tensor],
-    ) -> None:
+    def __init__(self, inputs: list[Tensor], weights: Sequence[Tensor], packed: list[Any]) -> None:
         super().__init__()
         self._inputs, self._packed = inputs, packed
         self.records_module = bool(weights)
@@ -55,9 +49,7 @@ class _Recorder(TorchFunctionMode):
             self._note(x, _Memory("weight", x))
         for index, x in enumerate(inputs):
             self._note(x, _Memory("input", x, index))
-        for index, x in enumerate(loose):
-            self._note(x, _Memory("loose", x, index))
-        self.failed = len(self._known) < len(set(map(id, weights))) + len(inputs) + len(loose)
+        self.failed = len(self._known) < len(set(map(id, weights))) + len(inputs)
 
     def _note(self, x: Tensor, memory: _Memory, axes: list[int] | None = None) -> None:
         self._known[id(x)] = x, memory, list(range(x.dim())) if axes is None else axes
@@ -92,8 +84,6 @@ class _Recorder(TorchFunctionMode):
         if writes(name):
             raise Unrecordable
         memories = list(map(self._memory, operands))
-        if any(x.kind == "loose" for x in memories):  # Only a kernel may read one.
-            raise Unrecordable
         if all(x.kind == "constant" for x in memories) and (operands or name in ("arange", "ones")):
             for x in results:
                 self._note(x, _Memory("constant", x))
@@ -166,7 +156,6 @@ class _Recorder(TorchFunctionMode):
         value = 1 + first_cache
         for growth in self._growths:
             growth.values, value = value, value + 3 + len(growth.other_sizes)
-        self._first_loose_value = value
         scratch_bytes = self._lay_out_scratch()
         calls = [(kernel, fields, list(self._patches(fields))) for kernel, fields in self._calls]
 
@@ -216,10 +205,7 @@ class _Recorder(TorchFunctionMode):
                 continue
             _, memory, axes = self._known[id(x)]
             start = x.data_ptr() - memory.tensor.data_ptr()
-            if memory.kind == "loose":
-                first = self._first_loose_value + len(LOOSE_WORDS) * memory.index
-                yield from ((name, word, 0, i) for i, word in enumerate(LOOSE_WORDS, first))
-            elif memory.kind == "cache":
+            if memory.kind == "cache":
                 growth = self._growths[memory.index]
                 caches.append(growth)
                 yield name, native.ADDRESS, 0, growth.values
@@ -240,16 +226,13 @@ class _Recorder(TorchFunctionMode):
 
 
 def record(
-    code: Callable[[list[Tensor]], Any],
-    inputs: list[Tensor],
-    weights: Sequence[Tensor],
-    loose: Sequence[Tensor] = (),
+    code: Callable[[list[Tensor]], Any], inputs: list[Tensor], weights: Sequence[Tensor]
 ) -> tuple[Any, Recording | None]:
     """The result of code(inputs), and a recording of it if all its work can be repeated."""
     if not (all(map(is_strided, inputs)) and ordinary(*inputs, *weights)):
         return None, None
     with native.packed_calls() as packed:
-        recorder = _Recorder(inputs, weights, packed, loose)
+        recorder = _Recorder(inputs, weights, packed)
         with recorder:
             result = code(inputs)
         return result, recorder.finish(result)

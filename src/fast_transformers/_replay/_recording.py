@@ -1,6 +1,5 @@
 """Some work as kernel calls, and what must be true and be allocated to make them again."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +9,6 @@ from torch import Tensor
 from .._support.torch_internals.tensors import is_strided, layout_check, ordinary
 from ..backends import native
 from .cache import lengthen, time_axis
-
-#: Those of a loose tensor's field, which are set anew in each run.
-LOOSE_WORDS = native.ADDRESS, *range(native.SIZES, native.STRIDES + 4)
 
 
 @dataclass
@@ -34,8 +30,7 @@ def other_sizes(cache: Tensor) -> tuple[int, ...]:
 
 @dataclass
 class Recording:
-    """A run's values are SCRATCH, the address of each input and fresh output, then the growths',
-    then the LOOSE_WORDS of each loose tensor.
+    """A run's values are SCRATCH, the address of each input and fresh output, then the growths'.
 
     A result is named by its place among the inputs, the fresh outputs and the grown caches.
     """
@@ -73,7 +68,7 @@ class Recording:
                 return False
         return self.program.is_current()
 
-    def replay(self, inputs: list[Tensor], loose: Sequence[Tensor] = ()) -> Any:
+    def replay(self, inputs: list[Tensor]) -> Any:
         tensors = inputs + list(map(torch.empty_like, self.fresh))
         values = [native.SCRATCH, *map(Tensor.data_ptr, tensors)]
         for growth in self.growths:
@@ -81,9 +76,6 @@ class Recording:
             strides = cache.stride()
             values += cache.data_ptr(), cache.shape[len(strides) // 2], *strides
             tensors.append(cache)
-        for x in loose:
-            absent = (0,) * (4 - x.dim())
-            values += x.data_ptr(), *x.shape, *absent, *x.stride(), *absent
         self.program.replay(values)
         return _assembled(self.result, tensors)
 

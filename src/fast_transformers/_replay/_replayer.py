@@ -61,13 +61,8 @@ class Replayer:
         code: Callable[[list[Tensor]], Any],
         inputs: list[Tensor],
         weights: Sequence[Tensor] = (),
-        loose: Sequence[Tensor] = (),
     ) -> Any:
-        """code(inputs), or None if the caller has to run it. It may read no tensors but these.
-
-        A `loose` tensor is one that it only hands to kernels, whole and without looking at it. So
-        its sizes and strides may be any in each call, though not 0. `key` must fix its dtype.
-        """
+        """code(inputs), or None if the caller has to run it. It may read no tensors but these."""
         if (slot := self._slots.get(key)) is None:
             if len(self._slots) >= _MOST_KEYS:
                 self._slots = {}
@@ -77,9 +72,9 @@ class Replayer:
             return None
         if (recording := slot.recording) is not None and recording.fits(inputs):
             slot.attempts = 0
-            return recording.replay(inputs, loose)
+            return recording.replay(inputs)
         if is_profiling():  # Kernels then go through torch's dispatcher.
             return None
         slot.count_attempt()
-        result, slot.recording = record(code, inputs, weights, loose)
+        result, slot.recording = record(code, inputs, weights)
         return result

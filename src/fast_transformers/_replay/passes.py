@@ -19,6 +19,8 @@ from .steps import Guard
 
 _ATTRIBUTE = "_passes"
 _MOST_KEYS = 64
+#: For each loose tensor, the symbols of its sizes and then its strides. No axis has these letters.
+_LOOSE_LETTERS = [[chr(0x100 + 8 * i + word) for word in range(8)] for i in range(32)]
 #: Where torch's matrix product is faster than ours, it repays its Python from so many tokens on.
 MOST_TOKENS_BESIDE_TORCH = 128
 
@@ -32,7 +34,11 @@ class _Passes:
         twin.__dict__.update(vars(module))
         twin.__dict__.pop(_ATTRIBUTE, None)
         self._names, self._values = list(vars(twin)), list(vars(twin).values())
-        self.guard = Guard(twin)
+        is_sealed = getattr(module, "is_sealed", False)
+        self.guard = Guard(twin, is_sealed)
+        # A lazy tensor may run a sealed module again, unknown to its owner.
+        self._unguarded = self.guard.weights if is_sealed else []
+        self._addresses = list(map(Tensor.data_ptr, self._unguarded))
         self.is_plain = self.guard.is_plain and not any(
             getattr(x, "_counts_calls", False) for x in self.guard.modules
         )
@@ -49,6 +55,7 @@ class _Passes:
             (id(module), type(module), list(now)) == (self.owner, self._kind, self._names)
             and all(map(is_, now.values(), self._values))
             and self.guard.holds()
+            and list(map(Tensor.data_ptr, self._unguarded)) == self._addresses
         )
 
 
@@ -65,31 +72,43 @@ def replayed_pass(
     inputs: Sequence[Tensor | None],
     axes: Sequence[str],
     *options: Hashable,
+    loose: Sequence[Tensor | None] = (),
 ) -> Tensor | None:
-    """code(module, *inputs, *options), or None if the caller has to run it. Ask `may_replay_pass`.
+    """code(module, *inputs, *loose, *options), or None if the caller has to run it.
 
-    `axes` has a letter for each axis of each input. One recording serves all sizes of an axis with
-    a capital, of which N is the batch. A "." is an axis of a fixed size. So is any other than N
-    while its size is 1. `code` may run nothing but `module`, and read no other tensors.
+    `axes` names each axis of each input: N is the batch, L and S are lengths, and any other letter
+    may be used too. One recording serves all their sizes, but for a length of 1. A "." has one size
+    in each recording. `code` may run nothing but `module`, and read no other tensors.
+
+    A `loose` tensor may have any sizes but 0, and any strides. `code` only hands it to kernels,
+    whole and without a look at those. Ask `may_replay_pass` first.
     """
     found = _symbols(inputs, axes)
     if found is None or (passes := _passes_of(module)) is None:
         return None
     symbols, kinds = found
-    key = code, kinds, options, torch.is_grad_enabled(), torch.get_num_threads()
-    recording = passes.recordings.get(key, passes)
-    if recording is passes or (recording and not recording.program.is_current()):  # type: ignore[union-attr]
+    loose_kinds = tuple([x if x is None else (x.dtype, x.dim()) for x in loose])
+    key = code, kinds, loose_kinds, options, torch.is_grad_enabled(), torch.get_num_threads()
+    recording = passes.recordings.get(key)  # None also stands for an attempt that failed.
+    if not (recording.program.is_current() if recording else key in passes.recordings):
         if len(passes.recordings) >= _MOST_KEYS:
             passes.recordings = {}
-        recording = passes.recordings[key] = _record(module, code, kinds, options, passes)
-    if not isinstance(recording, PassRecording) or recorded(*inputs, *passes.guard.weights):
+        recording = passes.recordings[key] = _record(
+            module, code, kinds, loose_kinds, options, passes
+        )
+    if recording is None or (torch.is_grad_enabled() and recorded(*inputs, *passes.guard.weights)):
         return None
     tokens = max(symbols.get("L", 1), symbols.get("S", 1)) * symbols.get(BATCH, 1)
     if tokens > MOST_TOKENS_BESIDE_TORCH and any(map(native.torch_wins, recording.products)):
         return None
+    given = [x.contiguous() for x in inputs if x is not None]
+    for x, letters in zip(loose, _LOOSE_LETTERS, strict=False):
+        if x is not None:
+            symbols.update(zip(letters, x.shape + x.stride(), strict=False))
+            given.append(x)
     try:
-        return recording.replay([x.contiguous() for x in inputs if x is not None], symbols)
-    except (IndexError, ValueError):  # The code itself has the words for a bad input.
+        return recording.replay(given, symbols)
+    except ValueError:  # A check before the kernels failed. The code itself has the words for it.
         return None
 
 
@@ -147,6 +166,7 @@ def _record(
     module: nn.Module,
     code: Callable[..., Tensor],
     kinds: tuple[Any, ...],
+    loose_kinds: tuple[Any, ...],
     options: tuple[Hashable, ...],
     passes: _Passes,
 ) -> PassRecording | None:
@@ -155,6 +175,9 @@ def _record(
         kind and recorder.given([Size(x) if type(x) is str else x for x in kind[1:]], kind[0])
         for kind in kinds
     ]
+    for index, kind in enumerate(loose_kinds):
+        words = list(map(Size, _LOOSE_LETTERS[index][: 2 * kind[1]])) if kind else []
+        stand_ins.append(kind and recorder.given(words[: kind[1]], kind[0], words[kind[1] :]))
     try:
         with recorder:
             result = code(module, *stand_ins, *options)

@@ -87,20 +87,11 @@ def is_heard(module: nn.Module) -> bool:
     return dispatcher is not None and dispatcher._wants(kind, module)
 
 
-class Steps(Replayer):
-    """The recordings of a module's steps. They go when anything in it changes."""
-
+class _Steps(Replayer):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(wait=0)  # So that a result does not depend on the steps before it.
         self.owner = id(module)
         self.guard: Guard | None = None
-
-    def guard_of(self, module: nn.Module, sealed: bool = False) -> Guard:
-        """The guard for the module as it is now."""
-        if (guard := self.guard) is None or not guard.holds():
-            self.forget()
-            guard = self.guard = Guard(module, sealed)
-        return guard
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the module has other weights.
@@ -121,8 +112,11 @@ def replayed(
         return None
     steps = module.__dict__.get("_replayer")
     if steps is None or steps.owner != id(module):
-        steps = module.__dict__["_replayer"] = Steps(module)
-    if not (guard := steps.guard_of(module)).is_plain:
+        steps = module.__dict__["_replayer"] = _Steps(module)
+    if (guard := steps.guard) is None or not guard.holds():
+        steps.forget()
+        guard = steps.guard = Guard(module)
+    if not guard.is_plain:
         return None
     key = options, x.shape, x.dtype, *nesting
     return steps.run(key, lambda _: step(x, state), inputs, guard.weights)  # type: ignore[no-any-return]

@@ -19,6 +19,10 @@ from ..functional.stored import stored_attention
 _ROOM = 64  # Positions. Capacities are multiples, so that requests can reuse each other's memory.
 
 
+class Unfit(Exception):
+    """Why StoredKeys cannot serve a call."""
+
+
 class Shape(NamedTuple):
     """What a layer's keys and values are like."""
 
@@ -155,28 +159,19 @@ class Reading(Context):
         tensors: The store, the owners and the key mask of `stored_attention`.
         heads: G.
         index: Of the layer among those of the store.
-        positions: Int64 (N or 1, L), of the new tokens. None in cross attention.
-        beams: As in StoredKeys.
+        positions: Int64 (N, L), of the new tokens. None in cross attention, which adds no keys.
     """
 
     def __init__(
-        self,
-        tensors: Sequence[Any],
-        heads: int,
-        index: int,
-        positions: Tensor | None = None,
-        beams: int = 1,
+        self, tensors: Sequence[Any], heads: int, index: int, positions: Tensor | None = None
     ) -> None:
         self._store, self._owners, real = tensors
         super().__init__(Masks(positions is not None, real, None))
-        self.positions, self._heads, self._index, self._beams = positions, heads, index, beams
+        self.positions, self._heads = positions, range(2 * index * heads, (2 * index + 1) * heads)
 
     def _softmax(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        if "reweigh" in options:
+            raise Unfit("somebody listens to our layers for their weights")
         causal, real, _ = self._masks
-        shape = q.shape
-        if not causal:  # The beams of a text are so many more queries, and bring no keys.
-            q = q.reshape(shape[0] // self._beams, -1, *shape[2:])
-            k = v = q[:, :0, : self._heads]
         options |= {"owners": self._owners, "key_mask": real, "causal": causal}
-        y = stored_attention(q, k, v, self._store, 2 * self._index * self._heads, **options)
-        return y.view(shape)
+        return stored_attention(q, (k, v) if causal else None, self._store, self._heads, **options)

@@ -9,6 +9,7 @@ from fast_transformers.functional import softmax_attention
 from fast_transformers.functional.stored import stored_attention
 
 N, H, G, FIRST_HEAD = 5, 6, 2, 4
+HEADS = range(FIRST_HEAD, FIRST_HEAD + G)
 OPTIONS = {
     "plain": dict,
     "window": lambda: {"window": (9, 0)},
@@ -61,7 +62,7 @@ def test_beams_read_their_owners_keys(name, past, listed, count, width, dtype):
 
     owners = owners[:, :listed] if listed else None
     options |= {"key_mask": real, "causal": True}
-    found = stored_attention(q, k, v, store, FIRST_HEAD, owners=owners, **options)
+    found = stored_attention(q, (k, v), store, HEADS, owners=owners, **options)
 
     with running_on("portable"):
         assert_near(found, softmax_attention(q.double(), keys, values, offset=past, **options))
@@ -69,11 +70,13 @@ def test_beams_read_their_owners_keys(name, past, listed, count, width, dtype):
     assert_close(buffer, before, atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("queries", [1, 5, 40])
-def test_a_memory_is_only_read(queries):
+@pytest.mark.parametrize(("beams", "queries"), [(1, 1), (5, 1), (12, 1), (2, 3), (3, 40)])
+def test_the_beams_of_a_text_read_one_memory(beams, queries):
     buffer, store = stored(90, 0, 16, torch.float32)
-    q, real, before = torch.randn(N, queries, H, 16), torch.rand(N, 90) > 0.3, buffer.clone()
-    found = stored_attention(q, *2 * [q[:, :0, :G]], store, FIRST_HEAD, key_mask=real)
+    q = torch.randn(N * beams, H, queries, 16).transpose(1, 2)
+    real, before = torch.rand(N, 90) > 0.3, buffer.clone()
+    found = stored_attention(q, None, store, HEADS, key_mask=real)
+    store, real = (x.repeat_interleave(beams, 0) for x in (store, real))
     keys, values = store[:, :, FIRST_HEAD : FIRST_HEAD + 2 * G].double().chunk(2, 2)
     with running_on("portable"):
         assert_near(found, softmax_attention(q.double(), keys, values, key_mask=real))
@@ -85,7 +88,7 @@ def test_a_nan_stays_with_the_beams_and_the_queries_that_may_see_it():
     store[1, 3, FIRST_HEAD + G : FIRST_HEAD + 2 * G] = torch.nan
     q, k, v = (torch.randn(N, 3, heads, 16) for heads in (H, G, G))
     owners = torch.tensor([1, 0, 1, 3, 4])[:, None].expand(N, 6)
-    found = stored_attention(q, k, v, store, FIRST_HEAD, owners=owners, causal=True, window=(3, 0))
+    found = stored_attention(q, (k, v), store, HEADS, owners=owners, causal=True, window=(3, 0))
     expected = torch.zeros(N, 3, dtype=torch.bool)
     expected[[0, 2], 0] = True
     assert torch.equal(found.isnan().flatten(2).any(2), expected)
@@ -95,4 +98,4 @@ def test_keys_of_another_dtype_are_refused():
     _, store = stored(2, 1, 16, torch.bfloat16)
     q, k, v = (torch.randn(N, 1, heads, 16) for heads in (H, G, G))
     with pytest.raises(ValueError, match="bfloat16"):
-        stored_attention(q, k, v, store, FIRST_HEAD, causal=True)
+        stored_attention(q, (k, v), store, HEADS, causal=True)

@@ -17,14 +17,10 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from ..._support.plain import is_shipped_function
 from ..._support.torch_internals.tensors import is_strided, unobserved
-from ...recurrent.stored import Shape, StoredKeys
+from ...recurrent.stored import Shape, StoredKeys, Unfit
 
 #: The latest change to each state, and its result. Layers ask for it in turn, and must get one.
 _changes: "WeakKeyDictionary[StoredKeys, tuple[Hashable, StoredKeys | None]]" = WeakKeyDictionary()
-
-
-class Unfit(Exception):
-    """Why a cache is left to transformers."""
 
 
 def _releasing(name: str) -> property:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...recurrent.stored import Shape, StoredKeys
-from ._cache import Group, Unfit, grouped
+from ...recurrent.stored import Shape, StoredKeys, Unfit
+from ._cache import Group, grouped
 
 
 class Memory(NamedTuple):

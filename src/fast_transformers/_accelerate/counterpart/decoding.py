@@ -1,8 +1,7 @@
-"""A causal counterpart's calls that have or want a cache. A step is one native call."""
+"""A causal counterpart's calls that have or want a cache. Each is one native call."""
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,16 +10,15 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
 from ..._families.body import Body
-from ..._replay.steps import Steps, may_replay
+from ..._replay.passes import may_replay_pass, replayed_pass
+from ..._replay.steps import may_replay
 from ..._support.torch_internals.tensors import ordinary, recorded
 from ...attention.full_attention import ExactSoftmax
-from ...recurrent.stored import Reading, Shape, StoredKeys
+from ...recurrent.stored import Reading, Shape, StoredKeys, Unfit
 from ...utils import to_recurrent
-from ._cache import Unfit, grouped
+from ._cache import grouped
 from ._memory import remembered
 
-_MOST_TOKENS = 16  # Of a step that is recorded. Each count of tokens has a recording of its own.
-_MOST_FIRST_TOKENS = 4  # Prompts differ in length, but the tokens that start a decoder do not.
 _decoders: "WeakKeyDictionary[Body, _Decoder]" = WeakKeyDictionary()
 
 
@@ -58,8 +56,32 @@ def decode(
         return str(reason)
 
 
+class _Twin(nn.Module):
+    """A body's arithmetic, for tokens that follow stored ones."""
+
+    is_sealed = True  # As the body is, whose route watches the weights.
+
+    def __init__(self, body: Body, heads: int) -> None:
+        super().__init__()
+        self.embedding, self.cross, self.heads = body.embedding, body.cross, heads
+        self.stack: Any = to_recurrent(body.stack)
+
+    def run(self, inputs: Tensor, positions: Tensor, types: Tensor | None, *rest: Any) -> Tensor:
+        """Three tensors follow for each store, the memory's last, and then each layer's store."""
+        *tensors, places = rest
+        stores = [tensors[i : i + 3] for i in range(0, len(tensors), 3)]
+        counts, state = Counter[int](), list[Any]()
+        for layer, place in enumerate(places):
+            own = Reading(stores[place], self.heads, counts[place], positions)
+            counts[place] += 1
+            state.append([own, Reading(stores[-1], self.heads, layer)] if self.cross else own)
+        x = self.embedding.embed(inputs, positions, types)
+        hidden: Tensor = self.stack.prefill(x, *[None] * self.cross, state=state)[0]
+        return hidden
+
+
 class _Decoder:
-    """A body's recurrent twin, and the recordings of its steps."""
+    """Takes a body's states from a cache, runs its twin, and puts them back."""
 
     def __init__(self, body: Body) -> None:
         layers = body.stack.layers
@@ -68,10 +90,7 @@ class _Decoder:
         self._shape = _shape([*own, *self._cross])
         windows = (x.inner_attention.window() for x in own)
         self._windows = [None if x is None else x[0] + 1 for x in windows]
-        self._embedding = body.embedding
-        self._twin: Any = to_recurrent(body.stack)
-        self._parts = nn.ModuleList([self._embedding, self._twin])
-        self._steps = Steps(self._parts)
+        self._twin = _Twin(body, self._shape.heads)
 
     def run(
         self,
@@ -83,7 +102,7 @@ class _Decoder:
         memory_real: Tensor | None,
         cache: Any,
     ) -> Tensor:
-        weights = self._weights(inputs, memory)
+        self._check(inputs, memory)
         batch, count = inputs.shape[:2]
         if memory is not None and (type(cache) is not EncoderDecoderCache or len(memory) != batch):
             raise Unfit("the cache or the encoder's output does not go with the tokens")
@@ -96,21 +115,17 @@ class _Decoder:
         if real is not None and (real.shape, real.dtype) != ((batch, length), torch.bool):
             raise Unfit("the mask does not cover the cache and the new tokens")
         tokens = self._tokens(inputs, positions, types, length)
-        stores = [_for_kernel(x, real) for x in states]
+        stores = [x for state in states for x in _for_kernel(state, real)]
         kept = None
         if memory is not None:
             kept = remembered(cache, self._cross, self._shape, memory, memory_real)
-            stores.append(_for_kernel(kept.stored, kept.real))
+            stores += _for_kernel(kept.stored, kept.real)
 
-        beams = kept and kept.stored.beams
-        step, hidden = partial(self._step, places, stores, beams), None
-        if count <= (_MOST_TOKENS if length > count else _MOST_FIRST_TOKENS):
-            loose = [x for three in stores for x in three]
-            key = (*places, beams, *[x.shape for x in tokens], *[x is None for x in loose])
-            present = [x for x in loose if x is not None]
-            key += (torch.is_inference_mode_enabled(),)
-            hidden = self._steps.run(key, step, tokens, weights, present)
-        hidden = step(tokens) if hidden is None else hidden
+        twin, hidden = self._twin, None
+        if may_replay_pass(twin, inputs):
+            axes = "NL".ljust(inputs.dim(), "."), "NL", "NL"
+            hidden = replayed_pass(twin, _Twin.run, tokens, axes, tuple(places), loose=stores)
+        hidden = twin.run(*tokens, *stores, places) if hidden is None else hidden
 
         for group, state in zip(groups, states, strict=True):
             group.hold(state)
@@ -118,22 +133,18 @@ class _Decoder:
             kept.keep_in(cache)
         return hidden
 
-    def _weights(self, inputs: Tensor, memory: Tensor | None) -> list[Tensor]:
-        guard = self._steps.guard_of(self._parts, sealed=True)  # The route watches the weights.
-        if not guard.is_plain:
-            raise Unfit("our layers are patched, or somebody listens to them")
-        if torch.is_grad_enabled() and recorded(inputs, memory, *guard.weights):
+    def _check(self, inputs: Tensor, memory: Tensor | None) -> None:
+        if torch.is_grad_enabled() and recorded(inputs, memory, *self._twin.parameters()):
             raise Unfit("it wants both gradients and a cache")
         if not inputs.numel() or inputs.dim() != 2 + inputs.is_floating_point():
             raise Unfit("its tokens are none, or no batch of sequences")
         if inputs.is_floating_point() and inputs.dtype is not self._shape.dtype:
             raise Unfit("its embeddings are not in the model's dtype")
-        return guard.weights
 
     def _tokens(
         self, inputs: Tensor, positions: Tensor | None, types: Tensor | None, length: int
-    ) -> list[Tensor]:
-        """The arguments of the embedding, always laid out alike, as a recording needs them."""
+    ) -> list[Any]:
+        """The arguments of the embedding, each for every sample."""
         batch, count = inputs.shape[:2]
         if positions is None:
             positions = torch.arange(length - count, length)[None]
@@ -142,22 +153,11 @@ class _Decoder:
             for x in (positions, types)
         ):
             raise Unfit("its positions or types do not go with its tokens")
-        checked = self._embedding.checked(inputs, positions, types)
-        return [x.clone(memory_format=torch.contiguous_format) for x in checked if x is not None]
-
-    def _step(
-        self, places: list[int], stores: list[Any], beams: int | None, tokens: list[Tensor]
-    ) -> Tensor:
-        """`places` are the layers' stores. With `beams`, the last store is that of the memory."""
-        heads, counts = self._shape.heads, Counter[int]()
-        state: list[Any] = []
-        for layer, place in enumerate(places):
-            own = Reading(stores[place], heads, counts[place], tokens[1])
-            counts[place] += 1
-            state.append([own, Reading(stores[-1], heads, layer, None, beams)] if beams else own)
-        x = self._embedding.embed(*tokens)
-        hidden: Tensor = self._twin.prefill(x, *[None] * bool(beams), state=state)[0]
-        return hidden
+        inputs, *others = self._twin.embedding.checked(inputs, positions, types)
+        return [
+            inputs,
+            *(x if x is None or len(x) == batch else x.expand(batch, -1) for x in others),
+        ]
 
 
 def _shape(layers: Sequence[Any]) -> Shape:

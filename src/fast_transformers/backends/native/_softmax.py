@@ -89,19 +89,16 @@ def softmax(call: Softmax) -> tuple[Tensor, ...]:
 
 
 @profiled
-def stored_softmax(call: Softmax, store: Tensor, first_head: int, owners: Tensor | None) -> Tensor:
-    """See `functional.stored`. The call's k and v are the new ones."""
+def stored_softmax(
+    call: Softmax, adds: bool, store: Tensor, key_heads: range, owners: Tensor | None
+) -> Tensor:
+    """See `functional.stored`. If it `adds` any, the call's k and v are the new ones."""
     build, output = _library.active(), memory.empty(call.q, call.q.shape)
-    q, k, v = map(_adjacent_channels, call[:3])
-    build.run(
-        "stored_softmax",
-        **softmax_fields(call._replace(q=q, k=k, v=v), _is_paired(call, build)),
-        **dict.fromkeys(("lse", "peak", "total", "wide_output")),
-        output=output,
-        store=store,
-        first_head=first_head,
-        owners=owners,
-    )
+    fields = softmax_fields(call, _is_paired(call, build))
+    fields |= {name: _adjacent_channels(fields[name]) if adds else None for name in "kv"}
+    fields |= dict.fromkeys(("lse", "peak", "total", "wide_output"))
+    fields |= {"q": call.q.contiguous(), "output": output, "store": store, "owners": owners}
+    build.run("stored_softmax", **fields, first_head=key_heads[0], stored_heads=len(key_heads))
     return output
 
 
