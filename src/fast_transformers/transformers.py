@@ -118,13 +118,14 @@ class TransformerEncoder(Stack):
         positions: Tensor | None,
     ) -> Tensor:
         attn_mask, length_mask = _self_masks(x, attn_mask, length_mask)
+        cu_seqlens = _read_once(cu_seqlens, x)
         if may_replay_pass(self, x) and (rule := rule_of(attn_mask, x, x)):
             real, tokens = real_tokens(length_mask, x), "NL" if cu_seqlens is None else ".L"
             inputs = real and (x, *real, cu_seqlens, positions)
             axes = f"{tokens}.", tokens, "B", tokens
             if inputs and (y := replayed_pass(self, _encode, inputs, axes, rule)) is not None:
                 return y
-        extras = _given(_read_once(cu_seqlens, x), positions)
+        extras = _given(cu_seqlens, positions)
         for layer in self.layers:
             x = layer(x, attn_mask=attn_mask, length_mask=length_mask, **extras)
             self._report(x)

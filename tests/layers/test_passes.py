@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from model_helpers import WIDTH, decoder, encoder
+from model_helpers import CAUSAL_TYPES, WIDTH, decoder, encoder
 from pass_helpers import as_one_call, plainly, recordings
 from torch import nn
 from torch.testing import assert_close
@@ -64,6 +64,28 @@ def test_an_encoder_has_one_recording(kernels, kind, options, causal, padding):
             real = None if padding == "none" else lengths(batch, length)
             check(model, torch.randn(batch, length, WIDTH), mask, real)
     assert len(made) == 1
+
+
+@pytest.mark.parametrize("kind", CAUSAL_TYPES)
+def test_every_causal_type_is_replayed(kind):
+    model = encoder(kind)
+    for batch, length in (1, 3), (2, 70):
+        check(model, torch.randn(batch, length, WIDTH), TriangularCausalMask(length))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("block-sparse", {"block_size": 4, "n_blocks": 2}),
+        ("exact-topk", {"topk": 6}),
+        ("local", {"global_tokens": 2}),
+    ],
+)
+def test_code_that_branches_on_a_size_is_not_replayed_at_another(kind, options):
+    model = encoder(kind, **options)
+    for length in 3, 40, 5:
+        x = torch.randn(2, length, WIDTH)
+        assert torch.equal(model(x), plainly(model, x))
 
 
 def test_a_decoder_has_one_recording():
@@ -144,7 +166,7 @@ def test_random_features_are_drawn_as_often_as_ever():
 
 def test_bad_input_gets_its_error():
     model, x = encoder(), torch.randn(1, 6, WIDTH)
-    as_one_call(model, x, cu_seqlens=torch.tensor([0, 2, 6]))
+    as_one_call(model, x, cu_seqlens=torch.tensor([0, 2, 6], dtype=torch.int32))
     for boundaries in [0, 2, 9], [0, 7, 6]:
         with pytest.raises(ValueError, match="cu_seqlens"):
             model(x, cu_seqlens=torch.tensor(boundaries))

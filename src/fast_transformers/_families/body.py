@@ -14,6 +14,9 @@ from .plan import SLIDING, Plan
 class Body(nn.Module):
     """dropout(stack(embedding(inputs))), with a TransformerEncoder or a TransformerDecoder."""
 
+    #: Set by an owner that shows it to nobody, and drops it when a weight or an option changes.
+    is_sealed = False
+
     def __init__(self, embedding: Embeddings, stack: nn.Module, plan: Plan) -> None:
         super().__init__()
         self.embedding, self.dropout = embedding, nn.Dropout(plan.last_dropout)

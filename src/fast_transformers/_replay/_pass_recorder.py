@@ -27,8 +27,8 @@ _OWN_ANSWERS = names(
 )
 _ANSWERS: dict[str, Callable[..., Any]] = {
     "shape": lambda view: torch.Size(view.shape),
-    "size": lambda view, dim=None: torch.Size(view.shape) if dim is None else view.shape[dim],
-    "stride": lambda view, dim=None: view.strides if dim is None else view.strides[dim],
+    "size": lambda view, *dim: view.shape[dim[0]] if dim else torch.Size(view.shape),
+    "stride": lambda view, *dim: view.strides[dim[0]] if dim else view.strides,
     "numel": lambda view: prod(view.shape),
     "__len__": lambda view: view.shape[0],
     "is_contiguous": View.is_contiguous,
@@ -111,6 +111,8 @@ class PassRecorder(TorchFunctionMode):
             return result
         if name in RULES:
             return self._viewed(args[0], lambda view: RULES[name](view, *args[1:], **kwargs))
+        if name == "cat":
+            return self._joined(*args, **kwargs)
         if name in _CONVERSIONS:
             return self._converted(name, args[0], func(*args, **kwargs))
         operation, operands = arithmetic(name, args, kwargs)
@@ -163,28 +165,48 @@ class PassRecorder(TorchFunctionMode):
         return tuple(self._stand_in(self._place(x)._replace(view=view)) for view in found)
 
     def _converted(self, name: str, x: Tensor, like: Tensor) -> Tensor:
-        """Nothing is ever changed in place, so a tensor can stand for its own copy."""
+        """No kernel changes ids or a mask, so those can stand for their own copies."""
         place = self._place(x)
         if not like.is_cpu:
             raise Unrecordable("A tensor leaves the CPU.")
-        if like.dtype is not x.dtype or not (place.view.is_contiguous() or name != "contiguous"):
+        is_copy = name == "contiguous" or not share_memory(like, x)
+        may_stay = place.view.is_contiguous() and (like is x or not x.is_floating_point())
+        if like.dtype is not x.dtype or (is_copy and not may_stay):
             return self._computed("copy", [x], like.dtype)
         return x if like is x else self._stand_in(place)
 
     def _computed(self, operation: str, operands: Sequence[Any], dtype: torch.dtype) -> Tensor:
-        if dtype is torch.int64 and operation == "copy":
+        y = self._new(_broadcast([self._place(x).view.shape for x in tensors_in(operands)]), dtype)
+        self._fill(self._place(y), operation, operands)
+        return y
+
+    def _joined(self, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+        """`torch.cat`, along an axis of a fixed size."""
+        shapes = [list(self._place(x).view.shape) for x in tensors]
+        sizes = [shape[dim] for shape in shapes]
+        for shape in shapes:
+            shape[dim] = sum(sizes)
+        if any(shape != shapes[0] for shape in shapes):
+            raise Unrecordable("The other axes differ.")
+        y = self._new(shapes[0], torch.cat([x.new_empty(0) for x in tensors]).dtype)
+        whole = self._place(y)
+        for x, view in zip(tensors, whole.view.split(sizes, dim), strict=True):
+            self._fill(whole._replace(view=view), "copy", [x])
+        return y
+
+    def _fill(self, target: Place, operation: str, operands: Sequence[Any]) -> None:
+        if target.dtype is torch.int64 and operation == "copy":
             operation, operands = "add", [*operands, 0]
-        wide = check_dtypes(operation, operands, dtype)
-        tensors = [x if isinstance(x, Tensor) else self._constant(x, wide) for x in operands]
-        places = list(map(self._place, tensors))
-        y = self._new(shape := _broadcast([x.view.shape for x in places]), dtype)
+        wide, shape = check_dtypes(operation, operands, target.dtype), target.view.shape
         if len(shape) > 4:
             raise Unrecordable("The kernels take four axes at most.")
+        tensors = (x if isinstance(x, Tensor) else self._constant(x, wide) for x in operands)
         full = (*[1] * (4 - len(shape)), *shape)
-        y_place, a, *b = (x._replace(view=x.view.expand(full)) for x in (self._place(y), *places))
-        fields = {"operation": operation, "a": a, "b": b[0] if b else None, "y": y_place}
+        y, a, *b = (
+            x._replace(view=x.view.expand(full)) for x in (target, *map(self._place, tensors))
+        )
+        fields = {"operation": operation, "a": a, "b": b[0] if b else None, "y": y}
         self._calls.append(("elementwise", fields))
-        return y
 
     def _constant(self, number: Any, dtype: torch.dtype) -> Tensor:
         if isinstance(number, Size):

@@ -107,9 +107,10 @@ class PassRecording:
             if isinstance(x, Place):
                 yield name, native.ADDRESS, *address(x)
             for place, word in _words(x):
-                is_symbol = isinstance(word, Size)
-                found = (0, 1 + sizes.index(parts(word))) if is_symbol else (word, None)
-                yield name, place, *found
+                if isinstance(word, Size):
+                    yield name, place, 0, 1 + sizes.index(parts(word))
+                else:
+                    yield name, place, word, None
 
         self.program = native.Program(
             [
@@ -128,7 +129,7 @@ class PassRecording:
         terms = [prod(map(symbols.__getitem__, term)) for term in self._terms]
         sizes = [terms[term] * factor for term, factor in self._sizes]
         slots = [sizes[i] for i in self._slots]
-        if (needed := sum(slots)) > memory.MOST_BYTES // 2:
+        if (needed := sum(slots)) >= memory.MOST_BYTES // 2:
             return None
         for preparation in self._preparations:
             preparation.run(given, symbols)

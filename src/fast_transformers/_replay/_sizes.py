@@ -33,7 +33,7 @@ class Size(torch.SymInt):
         return self
 
     @property
-    def node(self) -> NoReturn:  # type: ignore[override]
+    def node(self) -> NoReturn:
         """What every method of SymInt reads."""
         raise Unrecordable(f"The number behind {self} is asked for.")
 

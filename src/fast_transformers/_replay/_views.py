@@ -145,7 +145,7 @@ class NeedsCopy(Unrecordable):
 
 def listed(shape: Sequence[Any]) -> Sequence[Any]:
     """Sizes that were given one by one, or together."""
-    return shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape  # type: ignore[no-any-return]
+    return shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape
 
 
 _OWN_NAMES = "reshape flatten unflatten expand transpose unsqueeze squeeze narrow select split"

@@ -1,11 +1,12 @@
 """Lets a short call that is like an earlier one skip its checks, which outlast its kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
+from .._support.torch_internals.modes import pass_recorder
 from .._support.torch_internals.tracing import is_profiling
 from ._replayer import Replayer, may_replay
 
@@ -47,3 +48,13 @@ def replayable(function: _Function) -> _Function:
         return function(*args, **options) if result is None else result
 
     return cast("_Function", run)
+
+
+def beforehand(function: Callable[..., Tensor], *args: Any, shape: Sequence[int]) -> Tensor:
+    """function(*args), int64 of this shape, which a replayed pass computes before its kernels.
+
+    Its tensors must be inputs of the pass, or results of `beforehand`.
+    """
+    if recorder := pass_recorder():
+        return recorder.beforehand(function, *args, shape=shape)  # type: ignore[no-any-return]
+    return function(*args)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._support.torch_internals.modes import pass_recorder
 from .._support.torch_internals.tensors import is_strided, ordinary, recorded
 from .._support.torch_internals.tracing import is_profiling
 from ..backends import native
@@ -71,7 +70,7 @@ def replayed_pass(
     code: Callable[..., Tensor],
     inputs: Sequence[Tensor | None],
     axes: Sequence[str],
-    *options: Hashable,
+    *options: Any,
     loose: Sequence[Tensor | None] = (),
 ) -> Tensor | None:
     """code(module, *inputs, *loose, *options), or None if the caller has to run it.
@@ -110,16 +109,6 @@ def replayed_pass(
         return recording.replay(given, symbols)
     except ValueError:  # A check before the kernels failed. The code itself has the words for it.
         return None
-
-
-def beforehand(function: Callable[..., Tensor], *args: Any, shape: Sequence[int]) -> Tensor:
-    """function(*args), int64 of this shape, which a replay computes before its kernels.
-
-    Its tensors must be inputs of the pass, or results of `beforehand`.
-    """
-    if recorder := pass_recorder():
-        return recorder.beforehand(function, *args, shape=shape)  # type: ignore[no-any-return]
-    return function(*args)
 
 
 def _symbols(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._replay.passes import beforehand
+from .._replay.functions import beforehand
 from .._support.torch_internals.tensors import ordinary
 from ..backends import native
 from .checks import accumulation_dtype
