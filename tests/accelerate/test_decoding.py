@@ -3,12 +3,13 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import pairwise
 from unittest.mock import patch
 
 import pytest
 import torch
-from backends.native.harness import spying
+from backends.native.harness import BUILDS, running_on, spying
 from families.drawn import DECODERS, ENCODER_DECODERS, VOCABULARY, draw
 from torch.testing import assert_close
 from transformers import DynamicCache, EncoderDecoderCache, StaticCache
@@ -16,6 +17,7 @@ from transformers.cache_utils import DynamicLayer
 
 from fast_transformers import accelerate, quantize
 from fast_transformers._accelerate.counterpart import decoding
+from fast_transformers._replay import passes
 
 GENERATING = [*DECODERS, *ENCODER_DECODERS]
 NEW = {"max_new_tokens": 9, "min_new_tokens": 9}
@@ -147,7 +149,7 @@ def test_a_step_is_one_native_call_for_any_lengths(family, int8):
     model, inputs = draw(family, 1, "left")
     (quantize if int8 else accelerate)(model)
     inputs = {x: y for x, y in inputs.items() if not x.startswith("decoder")}
-    generate(model, inputs, num_beams=12, max_new_tokens=3, min_new_tokens=3)
+    generate(model, inputs, num_beams=2)
     shorter = {x: y if family == "whisper" else y[:, 2:] for x, y in inputs.items()}
     steps, run = [], decoding._Decoder.run
 
@@ -156,9 +158,37 @@ def test_a_step_is_one_native_call_for_any_lengths(family, int8):
         with spying(lambda kernel, _: steps[-1].append(kernel)):
             return run(*args)
 
-    with patch.object(decoding._Decoder, "run", watched):
-        generate(model, shorter, num_beams=12, max_new_tokens=70, min_new_tokens=70)
-    assert steps[1:] == 69 * [["replay"]]
+    with patch.object(decoding._Decoder, "run", watched), counted_recordings() as recordings:
+        generate(model, shorter, num_beams=12, max_new_tokens=66, min_new_tokens=66)
+    assert steps[0][-1] == "replay" and steps[1:] == 65 * [["replay"]]
+    assert not recordings.called
+
+
+def counted_recordings():
+    return patch.object(passes, "_record", side_effect=passes._record)
+
+
+@torch.no_grad()
+def test_one_recording_serves_any_count_of_tokens(threads):
+    threads(2)
+    model, ours, call = caller("qwen2")
+    expected, cache = call(model, None, (0, 40)).logits, call(ours, None, (0, 2)).cache
+    with counted_recordings() as recordings, decoded(ours):
+        for span in pairwise([2, 5, 13, 15, 40]):
+            close(call(ours, cache, span).logits, expected[:, slice(*span)])
+    assert not recordings.called
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_each_instruction_set_decodes_many_beams_in_one_call(build):
+    model, ours, inputs = pair("t5")
+    kernels = []
+    with running_on(build), decoded(ours):
+        generate(ours, inputs, num_beams=2)
+        with spying(lambda kernel, _: kernels.append(kernel)):
+            found = generate(ours, inputs, num_beams=12)
+    assert kernels.count("replay") >= 9 and "stored_softmax" not in kernels
+    assert torch.equal(found.sequences, generate(model, inputs, num_beams=12).sequences)
 
 
 @pytest.mark.parametrize("dtype", ["int8", torch.bfloat16])
@@ -363,3 +393,38 @@ def test_threads_share_a_model(family):
     with decoded(ours), ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda request: run(ours, request), requests))
     assert_close(found, [run(model, request) for request in requests])
+
+
+def replace_memory(layer):
+    layer.weight.data = layer.weight.data * 3
+
+
+MODEL_CHANGES = {
+    "in place": lambda layer: layer.weight.mul_(3),
+    "other memory": replace_memory,
+    "other weight": lambda layer: setattr(layer, "weight", torch.nn.Parameter(-layer.weight)),
+    "hook": lambda layer: layer.register_forward_hook(lambda *args: -args[2]),
+}
+
+
+@pytest.mark.parametrize("name", MODEL_CHANGES)
+@torch.no_grad()
+def test_a_step_follows_a_change_to_the_model(name):
+    model, ours, call = caller("llama")
+    found = []
+    for x in ours, model:
+        cache = call(x, call(x, None, (0, 5)).cache, (5, 6)).cache
+        MODEL_CHANGES[name](x.model.layers[0].self_attn.v_proj)
+        with decoded(ours, every=name != "hook") if x is ours else nullcontext():
+            found.append(call(x, cache, (6, 7)).logits)
+    close(*found)
+
+
+@torch.no_grad()
+def test_a_patch_of_a_class_that_only_our_layers_have_does_not_run(monkeypatch):
+    model, ours, call = caller("llama")
+    cache = call(ours, None, (0, 5)).cache
+    monkeypatch.setattr(torch.nn.Dropout, "forward", lambda _, x: 2 * x)
+    with decoded(ours, every=False):
+        found = call(ours, cache, (5, 6)).logits
+    close(found, call(model, None, (0, 6)).logits[:, 5:])

@@ -36,7 +36,9 @@ class _Passes:
         is_sealed = getattr(module, "is_sealed", False)
         self.guard = Guard(twin, is_sealed)
         # A lazy tensor may run a sealed module again, unknown to its owner.
-        self._unguarded = self.guard.weights if is_sealed else []
+        self._unguarded = (
+            self.guard.weights if is_sealed and getattr(module, "may_run_late", True) else []
+        )
         self._addresses = list(map(Tensor.data_ptr, self._unguarded))
         self.is_plain = self.guard.is_plain and not any(
             getattr(x, "_counts_calls", False) for x in self.guard.modules

@@ -171,7 +171,7 @@ class Reading(Context):
 
     def _softmax(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         if "reweigh" in options:
-            raise Unfit("somebody listens to our layers for their weights")
+            raise Unfit("a patch or a listener asks for the weights of attention")
         causal, real, _ = self._masks
         options |= {"owners": self._owners, "key_mask": real, "causal": causal}
         return stored_attention(q, (k, v) if causal else None, self._store, self._heads, **options)

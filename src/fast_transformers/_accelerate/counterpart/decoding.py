@@ -59,7 +59,7 @@ def decode(
 class _Twin(nn.Module):
     """A body's arithmetic, for tokens that follow stored ones."""
 
-    is_sealed = True  # As the body is, whose route watches the weights.
+    is_sealed, may_run_late = True, False  # The route watches the weights before each call.
 
     def __init__(self, body: Body, heads: int) -> None:
         super().__init__()
