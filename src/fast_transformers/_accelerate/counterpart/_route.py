@@ -124,6 +124,8 @@ class Counterpart(Route):
                 built = _Built(watch, body or part.borrow(model), list(model.parameters()))
             except Unimplemented as error:
                 built = _Built(watch, str(error).rstrip("."), [])
+        if isinstance(built.body, Body):
+            built.body.is_sealed = True  # The watch stands for its guard.
         self._built = built
         return built
 
