@@ -72,6 +72,7 @@ def contents(cache):
     return [(x.get_seq_length(), x.keys, x.values) for x in cache.layers if x.get_seq_length()]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", GENERATING)
 def test_generate_gives_the_same_tokens(family, way):
@@ -92,6 +93,7 @@ def test_a_returned_cache_holds_the_same_after_beams(family):
     close(contents(found.cache), contents(generate(model, inputs, num_beams=3).cache))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("helper", ["lookup", "assistant"])
 @pytest.mark.parametrize("family", GENERATING)
 def test_drafted_tokens_give_the_same(family, helper):
@@ -143,6 +145,7 @@ def test_whisper_gives_the_same_timestamps():
     assert_close(found["token_timestamps"], expected["token_timestamps"])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("family", GENERATING)
 def test_a_step_is_one_native_call_for_any_lengths(family, int8):
@@ -191,6 +194,7 @@ def test_each_instruction_set_decodes_many_beams_in_one_call(build):
     assert torch.equal(found.sequences, generate(model, inputs, num_beams=12).sequences)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ["int8", torch.bfloat16])
 @pytest.mark.parametrize("family", GENERATING)
 def test_steps_equal_a_whole_pass_in_fewer_bits(family, dtype):

@@ -35,10 +35,10 @@ def _releasing(name: str) -> property:
     return property(read, write)
 
 
-class StoredLayer(DynamicLayer):
+class StoredLayer(DynamicLayer):  # type: ignore[no-untyped-call]
     """A DynamicLayer, while its keys and values are a part of some StoredKeys."""
 
-    _plain: type[DynamicLayer] = DynamicLayer
+    _plain: Any = DynamicLayer
     _place: tuple[StoredKeys, int]  # The state, and this layer's index in it.
     keys, values = _releasing("keys"), _releasing("values")
 
@@ -88,7 +88,7 @@ class StoredLayer(DynamicLayer):
             own.pop("_place", None)
 
 
-class StoredWindowLayer(StoredLayer, DynamicSlidingWindowLayer):
+class StoredWindowLayer(StoredLayer, DynamicSlidingWindowLayer):  # type: ignore[no-untyped-call]
     _plain = DynamicSlidingWindowLayer
 
     def hold(self, stored: StoredKeys, index: int) -> None:
@@ -101,7 +101,7 @@ class StoredWindowLayer(StoredLayer, DynamicSlidingWindowLayer):
         return cropped and cropped.last(self.sliding_window - 1)
 
 
-_HOLDING: dict[type, type] = {x._plain: x for x in (StoredLayer, StoredWindowLayer)}
+_HOLDING: dict[Any, Any] = {x._plain: x for x in (StoredLayer, StoredWindowLayer)}
 _PLAIN: dict[type, Any] = {x: plain for plain, y in _HOLDING.items() for x in (plain, y)}
 _is_shipped = lru_cache(16)(is_shipped_function)
 _METHODS = frozenset(["update", "get_seq_length", "get_mask_sizes"])
@@ -172,9 +172,9 @@ def grouped(cache: Any, windows: Sequence[int | None]) -> tuple[list[Group], lis
         raise Unfit(f"the cache is a {type(cache).__name__}, and no plain DynamicCache")
     if not all(map(_is_shipped, (DynamicCache.update, *(x.update for x in _HOLDING)))):
         raise Unfit("transformers' caches are patched")
-    layers = cache.layers
+    layers: list[Any] = cache.layers
     if cache.layer_class_to_replicate is DynamicLayer:  # As its first update would.
-        layers += [DynamicLayer() for _ in range(len(windows) - len(layers))]
+        layers += [StoredLayer._plain() for _ in range(len(windows) - len(layers))]
     if len(layers) < len(windows):
         raise Unfit("the cache has fewer layers than the model")
     numbers: dict[tuple[int | None, bool], int] = {}
