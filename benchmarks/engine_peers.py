@@ -49,19 +49,22 @@ class _FusedAttention(nn.Module):
 
 
 def _write_onnx(name: str, path: str) -> None:
-    from onnxruntime.transformers.optimizer import optimize_model
+    from onnxruntime.transformers.optimizer import FusionOptions, optimize_model
 
     model = pretrained(name, attn_implementation="eager")
     if model.config.model_type in ("bert", "roberta"):
         for layer in model.encoder.layer:
             layer.attention.self = _FusedAttention(layer.attention.self)
+    fusions = FusionOptions("bert")
+    # This fusion fails on a norm without a bias.
+    fusions.enable_skip_layer_norm = getattr(model.config, "norm_bias", True)
     example, axes = (torch.randint(5, 1000, (2, 14)),), ({0: "batch", 1: "length"},)
     with tempfile.TemporaryDirectory() as folder:
         plain = f"{folder}/plain.onnx"
         torch.onnx.export(
             _LastState(model).eval(), example, plain, dynamic_shapes=axes, verbose=False
         )
-        optimize_model(plain, opt_level=0).save_model_to_file(path)
+        optimize_model(plain, optimization_options=fusions, opt_level=0).save_model_to_file(path)
 
 
 def onnx_runtime(name: str, int8: bool = True) -> Encoder:

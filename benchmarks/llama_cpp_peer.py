@@ -34,7 +34,8 @@ def stored_q8_0(name: str) -> Generate:
     def write(path: str) -> None:
         _write_gguf(pretrained(name, "AutoModelForCausalLM"), path, q8_0=True)
 
-    return _load(stored(f"{name}.q8_0.gguf", write))
+    # On short texts its flash attention is the faster.
+    return _load(stored(f"{name}.q8_0.gguf", write), flash_attn=True)
 
 
 def _load(path: str, **options: Any) -> Generate:

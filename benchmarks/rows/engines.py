@@ -183,11 +183,11 @@ def _stepping(size: int, *, exact: bool) -> Work:
     text = torch.cat([prompt, _in_float32(_CONTINUING)[0]])[None]
     start = len(prompt) - 1 if exact else 72
     with torch.no_grad():
-        past = model(text[:, :start], use_cache=True).past_key_values
+        past = model(text[:, :start], use_cache=True).cache
 
     @torch.no_grad()
     def step(tokens: Tensor) -> Tensor:
-        return model(tokens, past_key_values=past, use_cache=True).logits[0]
+        return model(tokens, cache=past, use_cache=True).logits[0]
 
     def step_and_back() -> list[Tensor]:
         logits = step(text[:, start : start + size])
