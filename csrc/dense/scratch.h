@@ -12,6 +12,13 @@ class Scratch {
   std::vector<Buffer> overflow_;
 
  public:
+  // One that may live beside another.
+  static Scratch on_heap() {
+    Scratch scratch;
+    scratch.used_ = kKept;
+    return scratch;
+  }
+
   // Uninitialised. Rows are an odd number of cache lines apart, and so spread over the cache.
   Matrix take(Index rows, Index columns) {
     static thread_local const Buffer kept(1, kKept);

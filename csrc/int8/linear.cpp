@@ -18,6 +18,7 @@ struct Arguments : LinearCall {  // `weight` is Packed. With two parts, each is 
 
 struct Plan {
   Index threads, task_rows, task_columns, across;
+  bool rounds_together;  // All threads need the same rows, and those are worth a second gathering.
 
   explicit Plan(const Arguments& call)
       : threads(threads_for(double(call.rows() + 8) * call.weight.bytes() / 4, call.threads)) {
@@ -33,6 +34,46 @@ struct Plan {
                             ceil_div(call.outputs(), widest * shares) * shares * kBlockOutputs) *
                    kBlockOutputs;
     across = ceil_div(call.outputs(), task_columns);
+    rounds_together = 1 < call.rows() && call.rows() <= task_rows &&
+                      threads_for(3. * call.rows() * call.depth(), threads) > 1;
+  }
+};
+
+uintptr_t panel_at(const Arguments& call, Index output) {
+  return uintptr_t(Packed{call.weight}.line(output, 0));
+}
+
+// A block of the rows of x, as the weights meet them.
+struct RoundedRows : Factors {
+  float along_centre[2 * kTaskRows];
+
+  RoundedRows(const Arguments& call, Index rows, Scratch& scratch)
+      : Factors(scratch, rows, Packed{call.weight}.depth(), call.dots,
+                Packed{call.weight}.fewest_steps()) {}
+
+  void start(Index rows) {
+    count = rows;
+    std::fill_n(along_centre + rows, rows, 0.f);  // For the remainders.
+  }
+
+  // Rows `begin` to `end` of the block that starts at row `first`. Meanwhile it fetches those that
+  // follow, and a panel as far as there is time.
+  void fill(const Arguments& call, Index first, Index begin, Index end, uintptr_t panel,
+            float* spare) {
+    const Packed weight{call.weight};
+    const Rows x = Rows::of_table(call.x);
+    const Index depth = weight.depth();
+    for (Index i = begin; i < end; ++i) {
+      const float* source = padded_row(x, first + i, depth, spare);
+      along_centre[i] = ordered_dot(source, weight.centre(), depth);
+      const uintptr_t later = uintptr_t(x.address(first + std::min(i + 2, end - 1)));
+      const uintptr_t lines = panel + (i - begin) % (kPanel / 4) * 4 * depth;
+      spread(spare, depth, [=, factors = weight.factors()](Index e) FT_INLINE_LAMBDA {
+        if (e % 16 == 0) prefetch(later + e * x.column_bytes), prefetch(lines + 4 * e);
+        return unfused(load(source + e) * load(factors + 4 * e));
+      });
+      round(i, spare, depth);
+    }
   }
 };
 
@@ -43,32 +84,12 @@ class Worker {
   const Index depth_ = weight_.depth();
   Scratch scratch_;
   float* const row_ = scratch_.take(depth_);
-  Factors x_{scratch_, plan_.task_rows, depth_, call_.dots, weight_.fewest_steps()};
+  RoundedRows own_{call_, plan_.task_rows, scratch_};
+  const RoundedRows& x_;
   const Matrix sums_[2] = {scratch_.take(2 * plan_.task_rows, kPanel),
                            scratch_.take(2 * plan_.task_rows, kPanel)};
-  float along_centre_[2 * kTaskRows];
   Index first_rounded_ = -1;
   std::optional<MatrixUnit> unit_;
-
-  uintptr_t panel_at(Index output) const { return uintptr_t(weight_.line(output, 0)); }
-
-  // Meanwhile it fetches the rows that follow, and the first panel as far as there is time.
-  void round_rows(Index first, Index count, uintptr_t panel) {
-    const Rows x = Rows::of_table(call_.x);
-    x_.count = count;
-    for (Index i = 0; i < count; ++i) {
-      const float* source = padded_row(x, first + i, depth_, row_);
-      along_centre_[i] = ordered_dot(source, weight_.centre(), depth_);
-      const uintptr_t later = uintptr_t(x.address(first + std::min(i + 2, count - 1)));
-      const uintptr_t lines = panel + i % (kPanel / 4) * 4 * depth_;
-      spread(row_, depth_, [=, factors = weight_.factors()](Index e) FT_INLINE_LAMBDA {
-        if (e % 16 == 0) prefetch(later + e * x.column_bytes), prefetch(lines + 4 * e);
-        return unfused(load(source + e) * load(factors + 4 * e));
-      });
-      x_.round(i, row_, depth_);
-    }
-    std::fill(along_centre_ + count, along_centre_ + x_.count, 0.f);
-  }
 
   // Meanwhile it fetches the `next` panel, and the area of y that `finish` will write.
   void multiply(Index part, Area area, uintptr_t next) const {
@@ -82,7 +103,7 @@ class Worker {
     }
     const Rows y = Rows::of_table(call_.y).columns(area.column, columns);
     multiply_bytes(call_.dots, x_, panel,
-                   [=, corner = uintptr_t(y.address(area.row)), along = along_centre_](
+                   [=, corner = uintptr_t(y.address(area.row)), along = x_.along_centre](
                        Index i, Index j, Vec products) FT_INLINE_LAMBDA {
                      prefetch(corner + i * y.row_bytes + j * y.column_bytes);
                      const char* scales = panel.column(j) + panel.lines * kBlockLine;
@@ -93,7 +114,8 @@ class Worker {
   }
 
  public:
-  Worker(const Arguments& call, const Plan& plan) : call_(call), plan_(plan) {
+  Worker(const Arguments& call, const Plan& plan, const RoundedRows* shared)
+      : call_(call), plan_(plan), x_(shared ? *shared : own_) {
     if (call.dots == Dots::kUnit) unit_.emplace();
   }
 
@@ -102,24 +124,43 @@ class Worker {
                 first = task % plan_.across * plan_.task_columns;
     const Index rows = std::min(plan_.task_rows, call_.rows() - row);
     const Index end = std::min(first + plan_.task_columns, call_.outputs());
-    if (std::exchange(first_rounded_, row) != row) round_rows(row, rows, panel_at(first));
+    if (&x_ == &own_ && std::exchange(first_rounded_, row) != row) {
+      own_.start(rows);
+      own_.fill(call_, row, 0, rows, panel_at(call_, first), row_);
+    }
     for (Index column = first; column < end; column += kPanel) {
       const Area area{row, rows, column, std::min(kPanel, end - column)};
       const Index next = column + kPanel;
       for (Index part = 0; part < call_.parts(); ++part) {
-        multiply(part, area, next < end ? panel_at(part * call_.outputs() + next) : 0);
+        multiply(part, area, next < end ? panel_at(call_, part * call_.outputs() + next) : 0);
       }
       finish(call_, sums_, area);
     }
   }
 };
 
+// Each thread takes some rows, and fetches the panel on which it is likely to start.
+void round_together(const Arguments& call, const Plan& plan, RoundedRows& x) {
+  const Index rows = call.rows(), tasks = std::min(plan.threads, rows);
+  x.start(rows);
+  run_tasks(tasks, plan.threads, [&] {
+    return [&, scratch = Scratch()](Index task) mutable {
+      x.fill(call, 0, rows * task / tasks, rows * (task + 1) / tasks,
+             panel_at(call, task % plan.across * plan.task_columns),
+             scratch.take(Packed{call.weight}.depth()));
+    };
+  });
+}
+
 void int8_linear(const Arguments& call) {
   if (!call.y.data) return;
   prepare_table(call.y);
   const Plan plan(call);
+  Scratch apart = Scratch::on_heap();
+  std::optional<RoundedRows> shared;
+  if (plan.rounds_together) round_together(call, plan, shared.emplace(call, call.rows(), apart));
   run_tasks(ceil_div(call.rows(), plan.task_rows) * plan.across, plan.threads,
-            [&] { return Worker(call, plan); });
+            [&] { return Worker(call, plan, shared ? &*shared : nullptr); });
 }
 
 }  // namespace

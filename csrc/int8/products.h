@@ -2,6 +2,8 @@
 // integers. Then land(row, column, vector) takes them, times the row's scale.
 #pragma once
 
+#include <atomic>
+
 #include "core/byte_dots.h"
 #include "core/matrix_unit.h"
 #include "dense/scratch.h"
@@ -26,7 +28,8 @@ class Factors {
 
  public:
   const Matrix bytes;
-  Index count = 0;  // Set it to the number of rows before the first `round`.
+  // Set it to the number of rows before the first `round`. Threads may then round different rows.
+  std::atomic<Index> count{0};
   Rounded rounded[2 * kTaskRows];
   int32_t owners[2 * kTaskRows];  // The row that each is a part of.
 

@@ -129,6 +129,13 @@ def test_the_gradients_sums_are_exact(multiply_back, shape, dtype):
 
 
 @pytest.mark.parametrize("rows", [slice(5, 6), slice(None, None, 3), slice(None)], ids=str)
+def test_threads_round_the_rows_that_they_all_need_together(multiply, rows):
+    x, packed = torch.randn(50, 1600), formats.pack(torch.randn(100, 1600))
+    x[rows, 7] = 3000
+    assert torch.equal(multiply(x, packed, None, (100, 1600)), exactly(x, packed, 100))
+
+
+@pytest.mark.parametrize("rows", [slice(5, 6), slice(None, None, 3), slice(None)], ids=str)
 def test_a_row_with_a_spike_is_rounded_twice(multiply, multiply_back, rows):
     x, packed = torch.randn(570, 320), formats.pack(torch.randn(320, 320))
     x[rows, 7] = 3000

@@ -184,6 +184,17 @@ def test_threads_share_a_model():
     assert all(torch.equal(y, model(x)) for x, y in zip(inputs, found, strict=True))
 
 
+@each_build
+def test_the_kernels_threads_change_no_bit(kernels, threads):
+    model = encoder(norm_first=True, **WIDE | {"feed_forward_dimensions": 512})
+    quantize_layers(model)
+    for x in torch.randn(1, 17, 64), torch.randn(5, 61, 64):
+        threads(1)
+        expected = plainly(model, x)
+        threads(3)
+        assert torch.equal(as_one_call(model, x), expected)
+
+
 def test_a_model_is_copied_and_freed_as_ever():
     model, x = encoder(), torch.randn(2, 5, WIDTH)
     as_one_call(model, x)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from .._layers.dense import dropped
 from .._layers.embeddings import Embeddings
 from .._replay.passes import may_replay_pass, replayed_pass
+from .._support import memory as pool
 from .._support.values import can_read
 from .plan import SLIDING, Plan
 
@@ -99,7 +100,7 @@ class Body(nn.Module):
         ]
         boundaries = nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
         y = self.run(packed[0], packed[1], packed[2], cu_seqlens=boundaries)[0]
-        padded = y.new_zeros(real.numel(), y.shape[1])
+        padded = pool.empty(y, (real.numel(), y.shape[1])).zero_()
         return padded.index_copy_(0, real.flatten().nonzero()[:, 0], y).view(*real.shape, -1)
 
 
