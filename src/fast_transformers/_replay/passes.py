@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._support.snapshot import Memo
 from .._support.torch_internals.tensors import is_strided, ordinary, recorded
 from .._support.torch_internals.tracing import is_profiling
 from ..backends import native
@@ -24,7 +25,7 @@ _LOOSE_LETTERS = [[chr(0x100 + 8 * i + word) for word in range(8)] for i in rang
 MOST_TOKENS_BESIDE_TORCH = 128
 
 
-class _Passes:
+class _Passes(Memo):
     """The recordings of one module. They hold no reference to it, so that `del` still frees it."""
 
     def __init__(self, module: nn.Module) -> None:

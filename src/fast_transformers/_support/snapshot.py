@@ -44,6 +44,10 @@ def _versions_see_attributes() -> bool:
     return dict_versions([vars(owner)]) != before
 
 
+class Memo:
+    """What a module keeps only to be faster. Its coming or going is no change to that module."""
+
+
 class Snapshot:
     """Tells whether some containers still hold the very objects that they did."""
 
@@ -54,13 +58,18 @@ class Snapshot:
         containers = list(containers)
         self._dicts = [x for x in containers if isinstance(x, dict)]
         self._versions = dict_versions(self._dicts)
-        self._contents = self._read()
+        self._contents, self._essence = self._read(), self._without_memos()
         self._others = [(x, _entries(x)) for x in containers if not isinstance(x, dict)]
 
     def _read(self) -> list[Any]:
         """Every key and value. `gc.get_referents` is faster, but misses some in Python 3.13."""
         values = map(methodcaller("values"), self._dicts)
         return list(chain.from_iterable(chain(self._dicts, values)))
+
+    def _without_memos(self) -> list[Any]:
+        # Each is copied first, since another thread may add one meanwhile.
+        items = (item for x in self._dicts for item in list(x.items()))
+        return [x for item in items if Memo not in type(item[1]).__mro__ for x in item]
 
     def holds(self) -> bool:
         for container, entries in self._others:  # They keep no version.
@@ -70,9 +79,12 @@ class Snapshot:
         if self._by_version and versions == self._versions:
             return True
         # A dict may have been set to what it held, or set and then set back.
-        holds = _are_same(self._read(), self._contents)
+        contents = self._read()
+        holds = _are_same(contents, self._contents) or _are_same(
+            self._without_memos(), self._essence
+        )
         if holds:
-            self._versions = versions
+            self._versions, self._contents = versions, contents
         return holds
 
 
