@@ -173,6 +173,16 @@ def _generation_row(peer: str, load: Any, title: str, *job: Any) -> Row:
 _CONTINUING = SMOLLM2, traffic.to_continue, 1, 1, 64
 
 
+@torch.no_grad()
+def _chosen_by_float32(results: Sequence[Any]) -> str:
+    """Each token is judged after the side's own text: free texts part for good at any near tie."""
+    prompts = traffic.to_continue(SMOLLM2)["input_ids"]
+    new = torch.stack(list(map(torch.from_numpy, results))).long()
+    texts = torch.cat([prompts, new[:, :-1]], 1)
+    logits = _once(_model, SMOLLM2, None)(texts, logits_to_keep=new.shape[1]).logits
+    return f"{(logits.argmax(2) == new).float().mean():.1%} of {new.numel()} choices kept"
+
+
 def _stepping(size: int, *, exact: bool) -> Work:
     """A step of `size` tokens after 72, and taking it back, as prompt lookup does.
 
@@ -212,6 +222,9 @@ _T5 = {  # The model, texts and beams.
 }
 _t5_row = partial(_generation_row, "CTranslate2, int8", ctranslate2_t5)
 _whisper_row = partial(_generation_row, "CTranslate2, int8", ctranslate2_whisper)
+_SMOLLM2_ROW = _generation_row(
+    "llama.cpp, Q8_0", _llama_cpp, "SmolLM2-360M, 64 tokens", *_CONTINUING
+)
 ROWS = [
     *(_questions_row(*pair, int8) for int8 in (True, False) for pair in _ENCODERS.items()),
     *(_batch_row(f"{x}, 16 × 128", name, traffic.full_batch) for x, name in _ENCODERS.items()),
@@ -225,7 +238,7 @@ ROWS = [
         for title, n in (("greedy", 1), ("5 beams", 5))
         if shutil.which("espeak-ng")
     ),
-    _generation_row("llama.cpp, Q8_0", _llama_cpp, "SmolLM2-360M, 64 tokens", *_CONTINUING),
+    _SMOLLM2_ROW._replace(quality=_chosen_by_float32),
     Row(
         "engines SmolLM2-360M, a step of 8 tokens",
         partial(_stepping, 8),
