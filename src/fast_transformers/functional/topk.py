@@ -14,8 +14,8 @@ def topk_attention(
 ) -> Tensor:
     """(N,L,H,D). `masks` are `causal`, `key_mask` and `mask`."""
     if topk >= k.shape[1]:
-        y: Tensor = softmax_attention(q, k, v, scale=scale, dropout=dropout, **masks)
-        return y
+        exact: Tensor = softmax_attention(q, k, v, scale=scale, dropout=dropout, **masks)
+        return exact
     top = top_keys(q, k, topk, scale=scale, **masks)
     own_list = torch.arange(q.shape[1], device=q.device).expand(top.shape[:3])
     bias = _bias(masks["mask"])  # Only allowed keys are listed, so the other masks are spent.
