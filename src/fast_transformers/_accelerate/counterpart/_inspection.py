@@ -31,24 +31,26 @@ _OPTIONS = bool, int, float, str, type(None)
 _FREE = "training", "gradient_checkpointing", "name_or_path", "num_embeddings"
 
 
-class Watch(Guard):
+class Watch:
     """Tells in microseconds whether anything that `obstacle` and `difference` read has changed."""
 
     def __init__(self, model: Any) -> None:
-        self._classes_in_it: list[Any] = list(set(map(type, model.modules())))
+        self._classes: list[Any] = list(set(map(type, model.modules())))
         self._buffers = list(model.buffers())
-        files = {kind.__module__ for kind in self._classes_in_it}
+        files = {kind.__module__ for kind in self._classes}
         tables: list[Any] = [vars(sys.modules[name]) for name in files]
         tables += [vars(model.config)]
         tables += [x for x in vars(model.config).values() if isinstance(x, (dict, list))]
         backward = [x for x in HOOK_TABLES if x.startswith("_backward")]
         tables += [vars(module)[name] for module in model.modules() for name in backward]
-        self._tables = Snapshot(tables)
-        super().__init__(model)
+        self._modules, self._tables, self._seen = Guard(model), Snapshot(tables), self._read()
 
-    def _judge(self) -> list[object]:
-        code = [ALL_ATTENTION_FUNCTIONS["sdpa"], *(kind.forward for kind in self._classes_in_it)]
-        return [has_global_hooks(), self._tables.holds(), *code, *map(version, self._buffers)]
+    def holds(self) -> bool:
+        return self._modules.holds() and self._tables.holds() and self._read() == self._seen
+
+    def _read(self) -> list[object]:
+        code = [ALL_ATTENTION_FUNCTIONS["sdpa"], *(kind.forward for kind in self._classes)]
+        return [*code, *map(version, self._buffers)]
 
 
 def obstacle(model: Any) -> str | None:
