@@ -11,14 +11,15 @@ multiple of 16 and the depth to one of 64. Four axes fit no float layer. Floats 
     [b, -2, o]      that output's scale
     [b, -1, o]      its share
     [-1]            `depth` factors, which are sign · spread / `mixed_together`; the centre; a byte
-                    for `fewest_steps`; zeros; and last, in any version from 2 on, "ft-int8" and a
-                    byte for the version
+                    for `fewest_steps`; zeros; the true outputs and inputs, in int64; and last, in
+                    any version from 2 on, "ft-int8" and a byte for the version
 
 Version 1 has neither shares nor that last block.
 
 A row of an int8 cache is its rounded entries, in int8 or int16, and then the bytes of its scale.
 """
 
+import struct
 from functools import reduce
 
 import torch
@@ -46,6 +47,20 @@ def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int, int]:
     return -(-outputs // 16) + 1, -(-inputs // 64) * 16 + 2, 16, 4
 
 
+def stored_sizes(packed: Tensor) -> tuple[int, int] | None:
+    """The (outputs, inputs) that its padding hides. None for version 1, and for other tensors."""
+    is_readable = packed.dtype is torch.uint8 and not packed.is_meta
+    end = bytes(packed.reshape(-1)[-24:].tolist()) if is_readable else b""
+    if end[16:-1] != _MARK or end[-1] < VERSION:
+        return None
+    if end[-1] > VERSION:
+        raise ValueError(
+            f"This int8 weight has format {end[-1]}, but this release reads up to {VERSION}. "
+            "Upgrade fast-transformers-next."
+        )
+    return struct.unpack("<2q", end[:16])
+
+
 def upgraded(packed: Tensor, shape: tuple[int, int]) -> Tensor:
     """A weight (outputs, inputs) that any release packed, in today's format. Its products stay."""
     blocks, lines, *line = packed_shape(*shape)
@@ -53,17 +68,14 @@ def upgraded(packed: Tensor, shape: tuple[int, int]) -> Tensor:
     if is_bytes and packed.shape == (blocks - 1, lines - 1, *line):
         new = pad(packed, (0, 0, 0, 0, 0, 1, 0, 1)).contiguous()
         ones = torch.ones(shape[1], dtype=torch.float32, device=packed.device)
-        _write_columns(new, ones, 0 * ones, steps=0)
+        _write_columns(new, shape, ones, 0 * ones, steps=0)
         return new
     fits = is_bytes and packed.shape == (blocks, lines, *line)
-    end = bytes(packed.reshape(-1)[-8:].tolist()) if is_bytes and not packed.is_meta else b""
-    if end[:-1] == _MARK and end[-1] > VERSION:
-        raise ValueError(
-            f"This int8 weight has format {end[-1]}, but this release reads up to {VERSION}. "
-            "Upgrade fast-transformers-next."
-        )
+    found = stored_sizes(packed)
+    if found not in (None, tuple(shape)):
+        raise ValueError(f"This int8 weight is {found}, but must be {tuple(shape)}.")
     # Zeros are a layer that waits for its weights.
-    if fits and (packed.is_meta or end == _MARK + bytes([VERSION]) or not packed.any()):
+    if fits and (found or packed.is_meta or not packed.any()):
         return packed
     raise ValueError(
         f"A tensor {tuple(packed.shape)} of {packed.dtype} is not the int8 form that "
@@ -116,13 +128,15 @@ def _columns(packed: Tensor) -> tuple[Tensor, Tensor]:
     return floats[:depth], floats[depth:]
 
 
-def _write_columns(packed: Tensor, spreads: Tensor, centre: Tensor, steps: int) -> None:
+def _write_columns(
+    packed: Tensor, sizes: tuple[int, ...], spreads: Tensor, centre: Tensor, steps: int
+) -> None:
     spreads, last = padded(spreads), packed[-1].view(-1)
     factors = spreads * _signs(spreads) / mixed_together(len(spreads))
     last.zero_()
     last[: 8 * len(factors)] = torch.cat([factors, padded(centre)]).view(torch.uint8)
     last[8 * len(factors)] = steps
-    last[-8:] = last.new_tensor([*_MARK, VERSION])
+    last[-24:] = last.new_tensor([*struct.pack("<2q", *sizes), *_MARK, VERSION])
 
 
 def fewest_steps(packed: Tensor) -> Tensor:
@@ -180,7 +194,7 @@ def pack(weight: Tensor) -> Tensor:
     shares, centre, spreads = balance(weight)
     # Smaller factors would be subnormal, which the kernels take for zero.
     spreads = spreads.clamp(min=1e-35).where(spreads > 0, 0)
-    _write_columns(packed, spreads, centre, INPUT_STEPS)
+    _write_columns(packed, weight.shape, spreads, centre, INPUT_STEPS)
     inverses = padded((1 / spreads).where(spreads > 0, 0))
     inverses *= _signs(inverses) / (1 if len(inverses) % 3 else 9)  # See `_spread`.
     blocks = max(_ENTRIES_AT_ONCE // (16 * weight.shape[1]), 1)
@@ -196,6 +210,11 @@ def pack(weight: Tensor) -> Tensor:
         lines = torch.cat([(whole + _OFFSET).byte(), floats], 1)
         target.copy_(lines.view(len(target), 16, -1, 4).transpose(1, 2))
     return packed
+
+
+def rescale(packed: Tensor, factor: float) -> None:
+    """Multiplies the weight by a positive number, in place. Nothing is rounded again."""
+    packed[:-1, -2:].view(torch.float32).mul_(factor)
 
 
 def integers(packed: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
