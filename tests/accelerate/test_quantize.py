@@ -13,6 +13,8 @@ from integrations.huggingface.tiny import batch, build
 from models.helpers import PROMPTS, greedy
 from models.test_pretrained import HYBRID, TOKENS, published
 from torch import nn
+from torch.nn.utils import prune
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.testing import assert_close
 
 from fast_transformers import accelerate, quantize, swap_attention, use_backend
@@ -71,7 +73,17 @@ CHANGES = {
     "integers": lambda m: m.type(torch.int32),
     "out": lambda m: torch.zeros(96, 64, out=m[0].weight),
     "not finite": lambda m: m[0].weight.add_(torch.inf),
-    "in place": lambda m: m[0].weight.mul_(2),
+    "in place": lambda m: m[0].weight.clamp_(0),
+    "inplace": lambda m: nn.functional.relu(m[0].weight, inplace=True),
+    "overload": lambda m: torch.ops.aten.clamp_.default(m[0].weight, 0),
+    "max_norm": lambda m: nn.functional.embedding_bag(torch.eye(2).int(), m[0].weight, max_norm=1),
+    "dlpack": lambda m: torch.from_dlpack(m[0].weight),
+    "prune": lambda m: prune.l1_unstructured(m[0], "weight", 0.5),
+    "weight_norm": lambda m: nn.utils.parametrizations.weight_norm(m[0]),
+    "old weight_norm": lambda m: WeightNorm.apply(m[0], "weight", 0),
+    "spectral_norm": lambda m: nn.utils.spectral_norm(m[0]),
+    "functional_call": lambda m: torch.func.functional_call(m, m.state_dict(), torch.ones(1, 64)),
+    "fx": torch.fx.symbolic_trace,
     "data": lambda m: m[0].weight.data.zero_(),
     "resize": lambda m: setattr(m[0].weight, "data", torch.zeros(97, 64)),
     "item": lambda m: m[0].weight.data.__setitem__(0, 1),

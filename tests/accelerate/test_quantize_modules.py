@@ -181,3 +181,56 @@ def test_onnx_gets_the_floats_that_it_stands_for(tmp_path, dynamo):
     other = 79 - TOKENS
     (found,) = onnxruntime.InferenceSession(file).run(None, {"x": other.numpy()})
     assert error(torch.from_numpy(found), model(other)) < 0.02
+
+
+@pytest.mark.parametrize("sizes", [(120, 64), (100, 60)])
+def test_sizes_that_pack_to_the_same_shape_are_told_apart(sizes):
+    with pytest.raises(RuntimeError, match=r"size mismatch.*int8 weight is \(64, 100\)"):
+        in_int8(nn.Linear(*sizes)).load_state_dict(in_int8(nn.Linear(100, 64)).state_dict())
+
+
+def test_its_floats_in_numpy_cannot_be_written():
+    weight = in_int8(nn.Linear(64, 64)).weight
+    for array in weight.detach().numpy(), weight[0].numpy(), weight.__array__():
+        with pytest.raises(ValueError, match="read-only"):
+            array.fill(0)
+
+
+@pytest.mark.parametrize("factor", [4, 0.3, -2, torch.linspace(1, 2, 64)])
+def test_a_whole_weight_is_multiplied_and_divided(factor):
+    layer, x = in_int8(nn.Linear(64, 64, bias=False)), torch.randn(3, 64)
+    floats, limit = layer.weight.dequantize(), 1e-6 if isinstance(factor, float) else 0.02
+    layer.weight *= factor
+    assert error(layer.weight, floats * factor) < limit
+    assert error(layer(x), x @ (floats * factor).T) < 0.03
+    assert error(layer.weight.div_(factor), floats) < limit
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
+def test_a_trace_is_saved_and_a_script_is_refused(tmp_path):
+    model = in_int8(tied())
+    torch.jit.save(torch.jit.trace(model, TOKENS), tmp_path / "traced")
+    assert torch.equal(torch.jit.load(tmp_path / "traced")(TOKENS + 1), model(TOKENS + 1))
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace.*int8"):
+        torch.jit.script(model)
+
+
+def test_a_skeleton_takes_the_dtype_of_its_state():
+    model = in_int8(tied().bfloat16())
+    with torch.device("meta"):
+        skeleton = in_int8(tied())
+    skeleton.load_state_dict(model.state_dict(), assign=True)
+    assert_close(skeleton(TOKENS), model(TOKENS), rtol=0, atol=0)
+
+
+def test_the_dtype_does_not_change_which_layers_are_chosen():
+    quantize(layer := copy.deepcopy(floats := nn.Linear(24, 128).bfloat16()))
+    layer.load_state_dict(in_int8(nn.Linear(24, 128)).bfloat16().state_dict())
+    layer.load_state_dict(floats.state_dict())  # Format 3 left such a layer in floats.
+    assert isinstance(layer, Quantized) and error(layer.weight, floats.weight) < 0.02
+
+
+def test_an_exact_name_wins_over_a_pattern():
+    model = nn.ModuleDict({"a[0]": nn.Linear(64, 64), "a0": nn.Linear(64, 64)})
+    quantize(model, exclude=["a[0]"])
+    assert [isinstance(x, Quantized) for x in model.values()] == [False, True]

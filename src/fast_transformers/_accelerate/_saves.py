@@ -10,8 +10,10 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from torch import nn
+from torch.nn.utils.weight_norm import WeightNorm
 
-from .._layers.quantized_weight import Int8Weight
+from .._layers.quantized import REPLACED, Quantized
+from .._layers.quantized_weight import Int8Weight, refuse
 from .._support.imports import after_import
 
 
@@ -68,6 +70,8 @@ def _meet_sentence_transformers(module: ModuleType) -> None:
             _check_first(kind, "save", _is_floats_outside_transformers)
 
 
+# It takes the weight out of `_parameters` before it calls anything that could refuse.
+_check_first(WeightNorm, "apply", lambda x: refuse(REPLACED) if isinstance(x, Quantized) else None)
 after_import("transformers.modeling_utils", _meet_transformers)
 after_import("huggingface_hub.hub_mixin", _meet_the_hub)
 after_import("sentence_transformers", _meet_sentence_transformers)

@@ -1,16 +1,23 @@
 """Layers whose `weight` is an `Int8Weight`. Gradients pass through them, but never reach it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from ..backends.int8 import packed_shape
+from ..backends.int8 import pack, packed_shape
 from ..functional import int8
 from .quantized_weight import Int8Weight, look_up, project, refuse
 
 _CONV1D = "transformers.pytorch_utils", "Conv1D"
+REPLACED = "have its weight removed, pruned or parametrized"
+
+
+def gains(sizes: tuple[int, ...], itemsize: int = 4) -> bool:
+    """Whatever the format, since a state_dict fits only if the same layers are chosen as then."""
+    outputs, inputs = sizes
+    return (outputs + -outputs % 16) * (inputs + -inputs % 64 + 4) < outputs * inputs * itemsize
 
 
 class Quantized(nn.Module):
@@ -22,6 +29,18 @@ class Quantized(nn.Module):
 
     weight: Any
     transposed = False  # Whether the weight is (inputs, outputs).
+
+    # torch.jit.save would read the floats of a traced module's weight, which are not in memory. The
+    # trace has the bytes, and a module with an exported method may hide attributes from it.
+    __jit_ignored_attributes__ = ("weight",)
+    __jit_unused_properties__ = ("_shape",)
+
+    @torch.jit.export
+    def is_int8(self) -> bool:
+        return True
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse("be scripted, though torch.jit.trace and torch.export take it")
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -62,6 +81,16 @@ class Quantized(nn.Module):
                 refuse("be given a weight in floats, or of another shape")
         super().__setattr__(name, value)
 
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":
+            refuse(REPLACED)
+        super().__delattr__(name)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name != "weight" and isinstance(param, Int8Weight):
+            refuse(REPLACED)
+        super().register_parameter(name, param)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`to` and its kin. torch's own way swaps the weight, which fails once it was compiled."""
         weight = self.weight
@@ -89,6 +118,10 @@ class Quantized(nn.Module):
         if isinstance(stored := state_dict.get(key), Tensor) and type(stored) is not Int8Weight:
             # PEFT's files have the floats of an embedding that is adapted or was resized.
             is_pefts = prefix.endswith("base_layer.") or prefix.startswith("base_model.model.")
+            # Format 3 left a half-precision layer in floats unless it gained in that precision.
+            was_left = stored.itemsize == 2 and not gains(self._shape, itemsize=2)
+            if was_left and stored.shape == self.weight.shape:
+                stored = pack(stored.t() if self.transposed else stored)
             if stored.dtype is not torch.uint8 and not is_pefts:
                 refuse(f"load a float weight, which {key} is")
             try:

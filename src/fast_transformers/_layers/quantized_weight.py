@@ -1,18 +1,20 @@
 """The `weight` of a quantised layer: a matrix of floats to whoever asks, and bytes in memory."""
 
+import math
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from .._support.torch_functions import QUESTIONS, names, writes
 from .._support.torch_internals.exporting import as_constant, in_onnx_export
 from .._support.torch_internals.modes import as_plain_tensors, map_instances
 from .._support.torch_internals.tensors import without_memory
 from .._support.values import require
-from ..backends.int8 import pack, unpack, upgraded
+from ..backends.int8 import pack, rescale, unpack, upgraded
 from ..functional import int8
 from ..functional.dense import activate
 
@@ -24,9 +26,26 @@ _VIEWS = names("data T mT H mH real")  # The properties that are no metadata.
 
 def refuse(what: str) -> NoReturn:
     raise RuntimeError(
-        f"A quantised layer cannot {what}. Keep it in floats with quantize(model, exclude=[name]), "
-        "or do that before quantising."
+        f"A quantised layer cannot {what}. To keep it out of int8, use "
+        "quantize(model, exclude=[name]), or do that before quantising."
     )
+
+
+def _is_traced() -> bool:
+    """By somebody who cannot follow the unpacking of bytes, and so gets floats as a constant."""
+    return in_onnx_export() or torch.jit.is_tracing()
+
+
+def _refuse_writes(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    """For a call of torch's function of that name, such as `mul_` or `mul_.Tensor`."""
+    if name == "__dlpack__":
+        refuse("lend out its weight's memory: weight.dequantize() gives floats")
+    targets = [kwargs.get("out")]
+    if writes(name.partition(".")[0]) or kwargs.get("inplace"):
+        targets.append((*args, *kwargs.values())[0])
+    if kwargs.get("max_norm") is not None:  # Of a lookup, which shortens the rows that it reads.
+        targets.append(args)
+    map_instances(Frozen, lambda _: refuse("have its weight changed"), targets)
 
 
 class Frozen(Tensor):
@@ -47,8 +66,7 @@ class Frozen(Tensor):
                 refuse("give its weight a gradient")
             with as_plain_tensors():
                 return func(*args, **kwargs)
-        target = kwargs.get("out", (*args, *kwargs.values())[0] if writes(name) else None)
-        map_instances(Frozen, lambda _: refuse("have its weight changed"), target)
+        _refuse_writes(name, args, kwargs)
         made: list[Tensor] = []
 
         def floats(weight: Frozen) -> Tensor:
@@ -65,7 +83,10 @@ class Frozen(Tensor):
             return view  # type: ignore[no-any-return]
 
         args, kwargs = map_instances(Frozen, floats, (args, kwargs))
-        return map_instances(Tensor, frozen_if_view, func(*args, **kwargs))
+        result = func(*args, **kwargs)
+        if name in ("numpy", "__array__"):
+            result.flags.writeable = False
+        return map_instances(Tensor, frozen_if_view, result)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -73,8 +94,7 @@ class Frozen(Tensor):
         name = func.overloadpacket.__name__
         if name in ("detach", "copy_") and isinstance(args[0], Int8Weight):
             return getattr(args[0], name)(*args[1:])
-        if name.endswith("_"):
-            map_instances(Frozen, lambda _: refuse("have its weight changed"), args[0])
+        _refuse_writes(name, args, kwargs or {})
         args, kwargs = map_instances(Frozen, lambda x: x.dequantize(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -126,9 +146,7 @@ class Int8Weight(Frozen):
             matrix = torch.cat([unpack(packed, x, width).to(dtype) for x in pieces])
             return (matrix.t() if self.transposed else matrix).contiguous()
 
-        return (
-            as_constant(floats, vars(self)["packed"]) if in_onnx_export() else floats(self.packed)
-        )
+        return as_constant(floats, vars(self)["packed"]) if _is_traced() else floats(self.packed)
 
     def detach(self) -> "Int8Weight":
         return Int8Weight(self.packed, self.like, self.sizes, self.transposed)
@@ -153,15 +171,29 @@ class Int8Weight(Frozen):
             self.packed.copy_(pack((source.t() if self.transposed else source).float()))
         return self
 
-    def add_(self, other: Any, *, alpha: Any = 1) -> "Int8Weight":
+    def _update(self, change: Callable[[Tensor], Tensor]) -> "Int8Weight":
         exact = Int8Weight(self.packed, self.like.float(), self.sizes, self.transposed)
-        exact.copy_(exact.dequantize().add_(other, alpha=alpha))
+        exact.copy_(change(exact.dequantize()))
         return self
+
+    def add_(self, other: Any, *, alpha: Any = 1) -> "Int8Weight":
+        return self._update(lambda x: x.add_(other, alpha=alpha))
 
     def sub_(self, other: Any, *, alpha: Any = 1) -> "Int8Weight":
         return self.add_(other, alpha=-alpha)
 
-    __iadd__, __isub__ = add_, sub_
+    def mul_(self, other: Any) -> "Int8Weight":
+        if not (isinstance(other, int | float) and 0 < other < math.inf):
+            return self._update(lambda x: x.mul_(other))
+        rescale(self.packed, other)  # RWKV does this at each change between training and inference.
+        return self
+
+    def div_(self, other: Any, **options: Any) -> "Int8Weight":
+        if isinstance(other, int | float) and other and not options:
+            return self.mul_(1 / other)
+        return self._update(lambda x: x.div_(other, **options))
+
+    __iadd__, __isub__, __imul__, __itruediv__ = add_, sub_, mul_, div_
 
     def _has_form_of(self, other: Tensor) -> bool:
         form = self.sizes, self.transposed
@@ -223,10 +255,18 @@ class Int8Weight(Frozen):
         return f"Int8Weight({tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
 
+def _check_call(weight: Any, x: Any) -> None:
+    if isinstance(x, Proxy):
+        refuse("be traced by torch.fx, though torch.export takes it")
+    if not isinstance(weight, Int8Weight):
+        refuse("run with another weight: give functional_call its own, from named_parameters()")
+
+
 def project(
     weight: Any, x: Tensor, bias: Tensor | None, sizes: tuple[int, int], activation: str = "none"
 ) -> Tensor:
     """activation(x Wᵀ + bias), for the W (outputs, inputs) that `weight` has packed."""
+    _check_call(weight, x)
     if hasattr(x, "by_rows"):  # Its padding is being skipped.
         return x.by_rows(lambda rows: project(weight, rows, bias, sizes, activation), bias)  # type: ignore[no-any-return]
     if x.is_nested:  # As torch's TransformerEncoder passes it.
@@ -242,11 +282,12 @@ def project(
 
 def look_up(weight: Any, tokens: Tensor, sizes: tuple[int, int]) -> Tensor:
     """Rows of that W, for a user's tokens."""
+    _check_call(weight, tokens)
     if tokens.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"The indices are {tokens.dtype}, but must be int32 or int64.")
     if hasattr(tokens, "by_rows"):
         return tokens.by_rows(lambda x: look_up(weight, x, sizes))  # type: ignore[no-any-return]
-    if in_onnx_export():
+    if _is_traced():
         return nn.functional.embedding(tokens, weight.dequantize())
     problem = f"An index is outside the embedding, which has {sizes[0]} rows."
     require(((tokens >= 0) & (tokens < sizes[0])).all(), problem, IndexError)
@@ -271,9 +312,8 @@ def _matmul(_: Any, input: Tensor, other: Any, **options: Any) -> Any:
 
 
 def _embedding(_: Any, input: Tensor, weight: Any, **options: Any) -> Any:
-    if options.get("max_norm") is not None:
-        refuse("have its weight changed")
-    return look_up(weight, input, weight.sizes) if _is_packed(weight, False) else NotImplemented
+    fits = _is_packed(weight, False) and options.get("max_norm") is None
+    return look_up(weight, input, weight.sizes) if fits else NotImplemented
 
 
 def _transpose(_: Any, input: Any, dim0: int = 0, dim1: int = 1) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._support.resident import is_borrowed
 from .._support.torch_internals.tensors import is_strided
 from ..backends import int8
-from .quantized import Quantized, hold, quantized_class
+from .quantized import Quantized, gains, hold, quantized_class
 from .quantized_weight import Int8Weight
 
 _SMALLEST_TABLE = 1024  # Rows. Smaller ones, such as positions, would cost precision for nothing.
@@ -51,6 +51,8 @@ def quantize_layers(model: nn.Module, exclude: Iterable[str] = ()) -> Report:
         for layer, reason in zip(layers, reasons, strict=True):
             reason = reason or "it shares its weight with a layer that is left"
             report.left[type(layer).__name__, reason] += 1
+    if any(x.weight.is_meta for x in quantized_layers(model)):
+        model.register_load_state_dict_pre_hook(_follow_the_floats)  # type: ignore[no-untyped-call]
     return report
 
 
@@ -66,7 +68,8 @@ def quantized_layers(model: nn.Module) -> list[Quantized]:
 def _named(model: nn.Module, patterns: Iterable[str]) -> Iterator[nn.Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
     for pattern in patterns:
-        found = [x for name, x in modules.items() if fnmatchcase(name, pattern)]
+        names = [pattern] if pattern in modules else [x for x in modules if fnmatchcase(x, pattern)]
+        found = [modules[name] for name in names]
         if not found:
             near = next((f"*.{pattern}" for x in modules if x.endswith(f".{pattern}")), None)
             raise ValueError(
@@ -93,6 +96,17 @@ def _floats_for_bytes(layer: Any, state_dict: dict[str, Any], prefix: str, *_: A
         weight: Any = layer.weight
         restored = Int8Weight.restored(stored, weight.dtype, tuple(weight.shape))  # type: ignore[arg-type]
         state_dict[f"{prefix}weight"] = restored.dequantize()
+
+
+def _follow_the_floats(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Bytes have no dtype. So those of a skeleton change theirs as its float parameters do."""
+    dtypes = defaultdict(set)
+    for name, x in model.named_parameters(prefix[:-1]):
+        if x.is_floating_point() and not isinstance(x, Int8Weight) and name in state_dict:
+            dtypes[x.dtype].add(state_dict[name].dtype)
+    for x in model.parameters():
+        if isinstance(x, Int8Weight) and x.is_meta and len(dtypes[x.dtype]) == 1:
+            x.data = x.to(*dtypes[x.dtype])
 
 
 def _by_weight(model: nn.Module) -> Iterable[list[tuple[nn.Module, str]]]:
@@ -124,11 +138,7 @@ def _obstacle(module: Any, name: str, is_tied: bool) -> str | None:
     if weight.shape[1] > int8.DEEPEST:
         return f"it has more than {int8.DEEPEST:,} inputs"
     is_short = type(module) is nn.Embedding and not is_tied and len(weight) < _SMALLEST_TABLE
-    # Whatever the format, since a state_dict fits only if the same layers are chosen as then.
-    rounded_bytes = (len(weight) + -len(weight) % 16) * (
-        weight.shape[1] + -weight.shape[1] % 64 + 4
-    )
-    if is_short or rounded_bytes >= weight.nbytes:
+    if is_short or not gains(weight.shape):
         return "it is too small to gain"
     if weight.is_meta:
         return None

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..._layers.dense import dropout_rate
 from ..._layers.quantized import QuantizedLinear
+from ..._layers.quantized_weight import Int8Weight
 from ..._support.names import names_in
 from ...functional import dense, int8
 from .limits import obstacle
@@ -69,7 +70,7 @@ class Lora(Watched):
             or dropout_rate(layer.lora_dropout[name])
             or not isinstance(scale, (float, int))
             or not int8.suits_adapted(x, base.bias, down, up, (base.out_features, base.in_features))
-            or not base.weight.packed.is_cpu
+            or not (isinstance(base.weight, Int8Weight) and base.weight.packed.is_cpu)
         ):
             return None
         y = self.counted(int8.adapted, x, base.weight.packed, base.bias, down, up, float(scale))
