@@ -16,6 +16,7 @@ from torch import nn
 
 from fast_transformers import quantize
 from fast_transformers._accelerate.routes.route import stacked
+from fast_transformers.models import LanguageModel
 
 
 def contents(folder):
@@ -104,6 +105,36 @@ def test_a_save_that_stops_after_the_config_leaves_the_floats(tmp_path, monkeypa
     with pytest.raises(TypeError):
         model.save_pretrained(tmp_path)
     assert torch.equal(logits(type(model).from_pretrained(tmp_path)), logits(floats))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_bytes_are_known_without_the_mark_in_the_config(tmp_path, family):
+    quantize(model := copy.deepcopy(floats := build(family)))
+    model.save_pretrained(tmp_path, variant="int8")
+    floats.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, variant="int8", ignore_mismatched_sizes=True)
+    assert int8_layers(loaded) == int8_layers(model) and any(
+        map(list, map(stacked, loaded.modules()))
+    )
+    assert error(logits(loaded), logits(model)) < 1e-5
+
+
+def test_a_new_head_may_have_the_shape_of_another_layer(tmp_path):
+    quantize(model := transformers.BertForSequenceClassification(build("bert").config).eval())
+    model.save_pretrained(tmp_path)
+    other = type(model).from_pretrained(tmp_path, num_labels=32, ignore_mismatched_sizes=True)
+    assert logits(other).shape == (2, 32) and error(logits(other.bert), logits(model.bert)) < 1e-5
+
+
+def test_loads_that_cannot_be_in_int8_say_so(tmp_path):
+    quantize(model := build("llama"))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"int8.*disk"):
+        type(model).from_pretrained(tmp_path, device_map={"": "disk"}, offload_folder=tmp_path)
+    for config in model.config, build("llama").config:
+        config.save_pretrained(tmp_path)
+        with pytest.raises(ValueError, match=r"int8.*AutoModelForCausalLM"):
+            LanguageModel.from_pretrained(tmp_path)
 
 
 def test_weights_that_transformers_would_join_in_its_files_stay_apart(tmp_path):

@@ -172,3 +172,30 @@ def test_trainer_trains_a_float_head_and_resumes(tmp_path):
     assert loaded(TOKENS, labels=labels).loss < 0.9 * before and int8_layers(loaded)
     trainer(resumed, tmp_path, labels).train(str(tmp_path / "checkpoint-3"))
     assert error(logits(resumed.eval()), logits(loaded)) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("resized", [False, True])
+def test_an_adapter_has_the_rounded_embeddings_only_if_they_were_resized(tmp_path, resized):
+    (source := build("llama", vocab_size=1024, **SMALL)).save_pretrained(tmp_path / "base")
+    base, floats = (type(source).from_pretrained(tmp_path / "base") for _ in range(2))
+    for x in (base, floats) if resized else ():
+        x.resize_token_embeddings(1030, mean_resizing=False)
+    model = adapted(in_int8(base), target_modules=["embed_tokens", "lm_head"], r=2)
+    model.save_pretrained(tmp_path / "adapter")
+    found = peft.PeftModel.from_pretrained(floats, tmp_path / "adapter").unload().lm_head.weight
+    assert torch.equal(found, (base if resized else source).lm_head.weight)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_transformers_loads_an_adapter_that_has_the_floats_of_the_head(tmp_path):
+    base = in_int8(copy.deepcopy(floats := build("llama", **SMALL)))
+    (model := adapted(floats, target_modules=["q_proj", "lm_head"])).save_pretrained(tmp_path)
+    base.load_adapter(str(tmp_path))
+    assert "lm_head.base_layer" in int8_layers(base) and error(logits(base), logits(model)) < 0.05
+
+
+def test_dora_trains_on_a_conv1d():
+    int8 = in_int8(copy.deepcopy(floats := build("gpt2")))
+    found, expected = (gradients(adapted(x, use_dora=True, r=4)) for x in (int8, floats))
+    assert torch.cosine_similarity(found, expected, 0) > 0.99

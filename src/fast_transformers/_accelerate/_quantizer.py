@@ -1,21 +1,24 @@
 """transformers' own `save_pretrained` and `from_pretrained`, for a model with int8 layers.
 
-The files have each such weight as its packed bytes, under its usual name. That is how a load knows
-which layers they are, whatever class it builds and however transformers renames them. Where this
-method is not registered, transformers only warns, and then fails on the shape of those bytes.
+The files have each such weight as its packed bytes, under its usual name. A load knows them by
+those bytes, whatever class it builds, however transformers renames them and whatever the config
+says. The config's mark is for other readers: transformers alone warns of it, and fails on shapes.
 """
 
 import inspect
 import re
 from collections.abc import Iterable
-from functools import partial, wraps
+from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import core_model_loading, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 from transformers.modeling_utils import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -23,6 +26,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .._layers.quantized import hold, quantized_class
 from .._layers.quantized_weight import Int8Weight
 from .._layers.quantizing import quantized_layers
+from ..backends.int8 import stored_sizes
 from ._choice import route_model
 from ._handle import Acceleration
 from ._saves import int8_weights, refuse_to_save
@@ -32,63 +36,88 @@ METHOD = "fast-transformers"
 
 @register_quantization_config(METHOD)
 class Int8Config(QuantizationConfigMixin):
-    """`sizes` lists each (outputs, inputs) that occurs. Packed bytes are padded, and hide them."""
-
-    def __init__(self, sizes: Iterable[Iterable[int]], quant_method: Any = METHOD) -> None:
-        self.quant_method, self.sizes = quant_method, sorted(map(list, set(map(tuple, sizes))))
+    def __init__(self, quant_method: Any = METHOD) -> None:
+        self.quant_method = quant_method
 
 
 @register_quantizer(METHOD)
 class Int8Quantizer(HfQuantizer):
     requires_calibration = True  # It loads int8 files, and leaves rounding to `quantize`.
     is_trainable = True
-    quantization_config: Int8Config
 
     def is_serializable(self) -> bool:
         return True
 
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        """Each layer that may be in int8 waits to see what it is given."""
-        kept_wide: Any = getattr(model, "_get_dtype_plan", lambda _: {})(model.config.dtype)
-        for name, layer in model.named_modules():
-            if (kind := quantized_class(layer)) is None:
-                continue
-            shape = layer.weight.shape
-            sizes = tuple(shape[::-1] if kind.transposed else shape)
-            if list(sizes) in self.quantization_config.sizes:
-                wide = (x for part, x in kept_wide.items() if re.search(part, f"{name}.weight"))
-                form = next(wide, layer.weight.dtype), sizes, kind.transposed
-                vars(layer)["register_parameter"] = partial(_receive, layer, name, form)
-
-    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        """transformers then leaves the check of its shape to us."""
-        path, _, name = param_name.rpartition(".")
-        return name == "weight" and "register_parameter" in vars(model.get_submodule(path))
+    def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
+        """Bytes are not cast to floats, nor floats to the bytes of an int8 layer's state_dict."""
+        return None if dtype is torch.uint8 else super().get_new_dtype(converter, param, dtype)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         """It becomes just what `quantize` makes. A model that is marked cannot be cast or train."""
-        for layer in model.modules():
-            vars(layer).pop("register_parameter", None)
         del model.hf_quantizer, model.quantization_method, model.is_quantized
         _describe(model)
-        if quantized_layers(model):
-            route_model(model, Acceleration(type(model).__name__), skip_padding=False)
 
 
-def _receive(layer: Any, path: str, form: Any, name: str, value: Tensor | None) -> None:
-    if name == "weight" and value is not None:
-        if value.dtype is torch.uint8:
-            try:
-                value = Int8Weight.restored(value, *form)
-            except ValueError as error:
-                raise ValueError(f"The checkpoint's {path}.weight does not fit: {error}") from error
-            vars(value)["_is_hf_initialized"] = True
-        if value.shape != layer.weight.shape:
-            found, wanted = tuple(value.shape), tuple(layer.weight.shape)
-            raise ValueError(f"The checkpoint's {path}.weight is {found}, but must be {wanted}.")
-        if isinstance(value, Int8Weight):
+def _is_packed(name: str, x: Any) -> bool:
+    """For a tensor, or for the slice that stands for one in a file of safetensors."""
+    if not name.endswith("weight"):
+        return False
+    if hasattr(x, "get_dtype"):
+        return bool(x.get_dtype() == "U8" and x.get_shape()[2:] == [16, 4])
+    return isinstance(x, Tensor) and x.dtype is torch.uint8 and x.shape[2:] == (16, 4)
+
+
+_their_load = modeling_utils.convert_and_load_state_dict_in_model  # type: ignore[attr-defined]
+_their_set = core_model_loading.set_param_for_module
+_their_from_pretrained = vars(PreTrainedModel)["from_pretrained"].__func__
+
+
+@wraps(_their_load)
+def _load(model: Any, state_dict: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(_is_packed(*x) for x in state_dict.items()):
+        if "disk" in (load_config.device_map or {}).values():
+            raise ValueError(
+                "This checkpoint is in int8, which cannot be offloaded to disk. Load it without "
+                "device_map: its file is mapped, so it is read as it is needed."
+            )
+        if not isinstance(load_config.hf_quantizer, Int8Quantizer | None):
+            raise ValueError("This checkpoint is in int8. Load it without a quantization_config.")
+    elif not int8_weights(model):
+        return _their_load(model, state_dict, load_config, *args, **kwargs)
+    quantizer = load_config.hf_quantizer or Int8Quantizer(Int8Config())
+    load_config = replace(load_config, hf_quantizer=quantizer)
+    return _their_load(model, state_dict, load_config, *args, **kwargs)
+
+
+@wraps(_their_set)
+def _set(model: Any, target_name: str, param_value: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers gets a weight of the true shape, and judges a mismatch as it does for floats."""
+    path, _, name = target_name.rpartition(".")
+    layer, value = model.get_submodule(path), param_value
+    old = layer._parameters.get(name)
+    if old is not None and old.dim() == 2 and _is_packed(name, value):
+        transposed = isinstance(layer, Conv1D)
+        sizes = stored_sizes(value) or tuple(old.shape[::-1] if transposed else old.shape)
+        plan = model._get_dtype_plan(model.config.dtype)
+        dtype = next((x for part, x in plan.items() if re.search(part, target_name)), old.dtype)
+        value = Int8Weight.restored(value, dtype, sizes, transposed)
+        if name != "weight" or not (quantized_class(layer) or isinstance(old, Int8Weight)):
+            value = value.dequantize()
+        elif value.shape == old.shape:
             hold(layer, value)
-    nn.Module.register_parameter(layer, name, value)  # type: ignore[arg-type]
+    elif isinstance(old, Int8Weight) and value.shape == old.shape:
+        value = old.copy_(value)  # An adapter's file may have the floats of an embedding.
+    return _their_set(model, target_name, value, *args, **kwargs)
+
+
+@wraps(_their_from_pretrained)
+def from_pretrained(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    loaded = _their_from_pretrained(cls, *args, **kwargs)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    if quantized_layers(model):
+        _describe(model)
+        route_model(model, Acceleration(type(model).__name__), skip_padding=False)
+    return loaded
 
 
 def _describe(model: Any) -> None:
@@ -98,7 +127,7 @@ def _describe(model: Any) -> None:
     if weights := int8_weights(model):
         if method not in (None, METHOD):
             refuse_to_save(next(iter(weights)), f"the config has room for {method} alone")
-        model.config.quantization_config = Int8Config(x.sizes for x in weights.values()).to_dict()
+        model.config.quantization_config = Int8Config().to_dict()
     elif method == METHOD:
         del model.config.quantization_config
 
@@ -132,3 +161,6 @@ def save_pretrained(self: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[assignment]
+PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[assignment]
+modeling_utils.convert_and_load_state_dict_in_model = _load  # type: ignore[attr-defined]
+core_model_loading.set_param_for_module = _set

@@ -23,10 +23,17 @@ _ONLY: dict[str, list[Any]] = {
     "configuration_files": [None, []],
     "gguf_file": [None],
 }
+_IN_INT8 = (
+    "This is a model of transformers in int8. Load it with AutoModelForCausalLM.from_pretrained, "
+    "or load the float model here, with quantize=True."
+)
 
 
 def load(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype, quantize: bool) -> Any:
     """A model of the class `kind`, with the checkpoint's weights, tokens and settings."""
+    mark = checkpoint.config.get("quantization_config")
+    if isinstance(mark, dict) and mark.get("quant_method") == "fast-transformers":
+        raise ValueError(_IN_INT8)
     part, config = _text_config(checkpoint.config)
     tied = config.tie_word_embeddings or checkpoint.config.get("tie_word_embeddings", False)
     plan = part.plan(config)
@@ -104,6 +111,8 @@ def _fill(
 
 def _take(unread: dict[str, Tensor], stored: Stored) -> Tensor:
     name, x = stored.name, unread.pop(stored.name, None)
+    if x is not None and x.dtype is torch.uint8 and x.dim() == 4:
+        raise ValueError(_IN_INT8)
     if x is None or x.shape != stored.shape:
         found = "missing" if x is None else tuple(x.shape)
         raise ValueError(f"The weight {name} is {found}, but {CONFIG} calls for {stored.shape}.")
