@@ -209,6 +209,9 @@ def test_a_whole_weight_is_multiplied_and_divided(factor):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
 def test_a_trace_is_saved_and_a_script_is_refused(tmp_path):
     model = in_int8(tied())
+    model[1].register_forward_hook(lambda *call: 2 * call[2])
+    model[2] = nn.Linear(64, 80)
+    model[2].weight = model[0].weight  # A float layer with an int8 weight.
     torch.jit.save(torch.jit.trace(model, TOKENS), tmp_path / "traced")
     assert torch.equal(torch.jit.load(tmp_path / "traced")(TOKENS + 1), model(TOKENS + 1))
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace.*int8"):

@@ -15,6 +15,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from .._layers.quantized import REPLACED, Quantized
 from .._layers.quantized_weight import Int8Weight, refuse
 from .._support.imports import after_import
+from .._support.torch_internals.exporting import hide_from_traces
 
 
 def refuse_to_save(name: str, reason: str) -> NoReturn:
@@ -70,6 +71,7 @@ def _meet_sentence_transformers(module: ModuleType) -> None:
             _check_first(kind, "save", _is_floats_outside_transformers)
 
 
+hide_from_traces(Int8Weight)  # A trace has the bytes as constants.
 # It takes the weight out of `_parameters` before it calls anything that could refuse.
 _check_first(WeightNorm, "apply", lambda x: refuse(REPLACED) if isinstance(x, Quantized) else None)
 after_import("transformers.modeling_utils", _meet_transformers)

@@ -1,6 +1,7 @@
-"""Constants for an ONNX file, computed from weights that its exporter has hidden."""
+"""Weights that have no floats in memory, for ONNX files and for traces."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .tracing import is_exporting
 
 _get_tracer = private("torch._C:_get_tracing_state", lambda: None)
 _set_tracer = private("torch._C:_set_tracing_state", lambda _: None)
+_TracedModule = private("torch.jit._trace:TracedModule", None)
 
 
 def in_onnx_export() -> bool:
@@ -33,3 +35,21 @@ def as_constant(function: Callable[[Tensor], Tensor], weight: Any) -> Tensor:
             return function(weight)
     finally:
         _set_tracer(state)
+
+
+def hide_from_traces(kind: type[Tensor]) -> None:
+    """A traced module gets no parameter of this kind, whose memory torch.jit.save would read."""
+    if _TracedModule is None:
+        return
+    theirs = _TracedModule.__init__
+
+    @wraps(theirs)
+    def build(self: Any, orig: Any, *args: Any, **kwargs: Any) -> None:
+        held = getattr(orig, "_parameters", {})
+        others = {name: x for name, x in held.items() if not isinstance(x, kind)}
+        if len(others) < len(held):
+            members, orig = vars(orig), object.__new__(type(orig))
+            vars(orig).update(members, _parameters=others)
+        theirs(self, orig, *args, **kwargs)
+
+    _TracedModule.__init__ = build
