@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -238,3 +239,32 @@ def test_the_file_of_the_floats_leaves_the_memory(tmp_path):
     assert resident_bytes(tmp_path) > 2**21
     quantize(model)
     assert error(logits(model), expected) < 0.5 and resident_bytes(tmp_path) == 0
+
+
+HALVES = {
+    f"{x}_{y}": size
+    for x in ("encoder", "decoder")
+    for y, size in {"layers": 1, "ffn_dim": 64, "attention_heads": 2}.items()
+} | {"d_model": 64, "scale_embedding": True}
+GEMMA = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
+
+
+@pytest.mark.parametrize("family", ["bart", "mbart", "m2m_100", "gemma", "gemma2", "gemma3_text"])
+def test_scaled_embeddings_and_their_heads(tmp_path, family):
+    is_gemma = family.startswith("gemma")
+    kind = transformers.AutoModelForCausalLM if is_gemma else transformers.AutoModelForSeq2SeqLM
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=80, **GEMMA if is_gemma else HALVES
+    )
+    model = kind.from_config(config).eval()
+    earlier, expected = copy.deepcopy(model), logits(model)
+    quantize(model)
+    assert "lm_head" in int8_layers(model) and error(logits(model), expected) < 0.05
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    assert_comes_back(model, tmp_path)
+    assert error(logits(pickle.loads(pickle.dumps(model))), logits(model)) < 1e-5
+    with torch.no_grad():
+        earlier.lm_head.weight.neg_()
+    quantize(earlier, exclude=["lm_head"])  # As format 3 has them.
+    model.load_state_dict(earlier.state_dict())
+    assert error(logits(model), logits(earlier)) < 0.05

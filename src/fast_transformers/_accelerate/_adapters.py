@@ -83,7 +83,8 @@ def _copy_in_floats(module: nn.Module) -> nn.Module:
     copy = deepcopy(module, {id(x): nn.Parameter(x.dequantize()) for x in weights})
     for layer in copy.modules():
         if isinstance(layer, Quantized):
-            layer.__class__ = type(layer).__bases__[-1]
+            bases: Any = type(layer).__bases__
+            layer.__class__ = next(x for x in bases if not issubclass(x, Quantized))
     return copy
 
 

@@ -106,7 +106,7 @@ def _route_for(module: nn.Module) -> type[Route] | None:
     if kind.forward is nn.Linear.forward:
         return Dense
     if isinstance(module, Quantized):
-        return Unwatched if kind is QuantizedEmbedding else Int8Dense
+        return Unwatched if isinstance(module, QuantizedEmbedding) else Int8Dense
     if kind.forward is nn.TransformerEncoder.forward and _holds_int8(module):
         return Int8Encoder
     if is_lora(module):

@@ -1,16 +1,22 @@
 """Layers whose `weight` is an `Int8Weight`. Gradients pass through them, but never reach it."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from .._support.torch_functions import names
 from ..backends.int8 import pack, packed_shape
 from ..functional import int8
 from .quantized_weight import Int8Weight, look_up, project, refuse
 
 _CONV1D = "transformers.pytorch_utils", "Conv1D"
+# transformers' embeddings that only multiply what they look up, in models that read no other rows.
+_SCALED = {
+    f"{x}ScaledWordEmbedding" for x in names("Bart MBart M2M100 GemmaText Gemma2Text Gemma3Text")
+}
 REPLACED = "have its weight removed, pruned or parametrized"
 
 
@@ -29,15 +35,7 @@ class Quantized(nn.Module):
 
     weight: Any
     transposed = False  # Whether the weight is (inputs, outputs).
-
-    # torch.jit.save would read the floats of a traced module's weight, which are not in memory. The
-    # trace has the bytes, and a module with an exported method may hide attributes from it.
-    __jit_ignored_attributes__ = ("weight",)
-    __jit_unused_properties__ = ("_shape",)
-
-    @torch.jit.export
-    def is_int8(self) -> bool:
-        return True
+    _has_scaled_table = False  # Whether that weight is also one of a `_SCALED` embedding.
 
     def __prepare_scriptable__(self) -> NoReturn:
         refuse("be scripted, though torch.jit.trace and torch.export take it")
@@ -118,9 +116,10 @@ class Quantized(nn.Module):
         if isinstance(stored := state_dict.get(key), Tensor) and type(stored) is not Int8Weight:
             # PEFT's files have the floats of an embedding that is adapted or was resized.
             is_pefts = prefix.endswith("base_layer.") or prefix.startswith("base_model.model.")
-            # Format 3 left a half-precision layer in floats unless it gained in that precision.
+            # Format 3 left a half-precision layer in floats unless it gained in that precision,
+            # and so it did a scaled embedding and its head.
             was_left = stored.itemsize == 2 and not gains(self._shape, itemsize=2)
-            if was_left and stored.shape == self.weight.shape:
+            if (was_left or self._has_scaled_table) and stored.shape == self.weight.shape:
                 stored = pack(stored.t() if self.transposed else stored)
             if stored.dtype is not torch.uint8 and not is_pefts:
                 refuse(f"load a float weight, which {key} is")
@@ -173,6 +172,26 @@ class QuantizedEmbedding(Quantized, nn.Embedding):
         return int8.lookup(tokens, weight.packed, self._shape, weight.like)
 
 
+@cache
+def _scaled_class(theirs: type) -> Any:
+    """Their forward, whose call of `super()` reaches ours."""
+
+    def reduce(self: Any, protocol: Any) -> tuple[Any, ...]:
+        return _empty_scaled, (theirs,), self.__getstate__()
+
+    members = {"__reduce_ex__": reduce, "__module__": __name__}
+    return type(f"Quantized{theirs.__name__}", (theirs, QuantizedEmbedding), members)
+
+
+def _empty_scaled(theirs: type) -> Any:
+    """Pickles name this, since they cannot name the class."""
+    return object.__new__(_scaled_class(theirs))
+
+
+def is_scaled(kind: type) -> bool:
+    return kind.__name__ in _SCALED and kind.__module__.startswith("transformers.models.")
+
+
 def quantized_class(layer: nn.Module) -> type[Quantized] | None:
     """What a float layer would become. A subclass may do anything with its weight, so it stays."""
     kind = type(layer)
@@ -180,6 +199,8 @@ def quantized_class(layer: nn.Module) -> type[Quantized] | None:
         from .quantized_conv1d import QuantizedConv1D
 
         return QuantizedConv1D
+    if is_scaled(kind):
+        return _scaled_class(kind)  # type: ignore[arg-type, no-any-return]
     return (
         QuantizedLinear
         if kind is nn.Linear
@@ -192,8 +213,8 @@ def quantized_class(layer: nn.Module) -> type[Quantized] | None:
 def hold(layer: Any, weight: Int8Weight) -> None:
     """The layer stays the same object, and computes what it should after each of these steps."""
     kind = quantized_class(layer) or type(layer)
-    names = ("num_embeddings", "embedding_dim") if kind is QuantizedEmbedding else ()
-    names = names or (("nf", "nx") if kind.transposed else ("out_features", "in_features"))
-    vars(layer).update(zip(names, weight.sizes, strict=True))
+    fields = ("num_embeddings", "embedding_dim") if issubclass(kind, nn.Embedding) else ()
+    fields = fields or (("nf", "nx") if kind.transposed else ("out_features", "in_features"))
+    vars(layer).update(zip(fields, weight.sizes, strict=True))
     layer._parameters["weight"] = weight
     layer.__class__ = kind

@@ -33,7 +33,7 @@ def refuse(what: str) -> NoReturn:
 
 def _is_traced() -> bool:
     """By somebody who cannot follow the unpacking of bytes, and so gets floats as a constant."""
-    return in_onnx_export() or torch.jit.is_tracing()
+    return in_onnx_export() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def _refuse_writes(name: str, args: Any, kwargs: dict[str, Any]) -> None:

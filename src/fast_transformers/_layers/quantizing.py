@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._support.resident import is_borrowed
 from .._support.torch_internals.tensors import is_strided
 from ..backends import int8
-from .quantized import Quantized, gains, hold, quantized_class
+from .quantized import Quantized, gains, hold, is_scaled, quantized_class
 from .quantized_weight import Int8Weight
 
 _SMALLEST_TABLE = 1024  # Rows. Smaller ones, such as positions, would cost precision for nothing.
@@ -52,7 +52,7 @@ def quantize_layers(model: nn.Module, exclude: Iterable[str] = ()) -> Report:
             reason = reason or "it shares its weight with a layer that is left"
             report.left[type(layer).__name__, reason] += 1
     if any(x.weight.is_meta for x in quantized_layers(model)):
-        model.register_load_state_dict_pre_hook(_follow_the_floats)  # type: ignore[no-untyped-call]
+        model.register_load_state_dict_pre_hook(_follow_the_floats)
     return report
 
 
@@ -137,7 +137,7 @@ def _obstacle(module: Any, name: str, is_tied: bool) -> str | None:
         return "its weight is not an ordinary one in float32 or half precision on the CPU"
     if weight.shape[1] > int8.DEEPEST:
         return f"it has more than {int8.DEEPEST:,} inputs"
-    is_short = type(module) is nn.Embedding and not is_tied and len(weight) < _SMALLEST_TABLE
+    is_short = isinstance(module, nn.Embedding) and not is_tied and len(weight) < _SMALLEST_TABLE
     if is_short or not gains(weight.shape):
         return "it is too small to gain"
     if weight.is_meta:
@@ -159,6 +159,8 @@ def _convert(layers: list[Any], report: Report) -> None:
     report.bytes_after += packed.nbytes
     report.floats[id(layers[0].weight)] = layers[0].weight
     report.mapped += [(matrix.data_ptr(), matrix.nbytes)] if is_borrowed(matrix) else []
+    for layer in layers if any(is_scaled(type(x)) for x in layers) else ():
+        layer._has_scaled_table = True
     try:
         for layer in layers:
             hold(layer, weights[layer])
