@@ -10,12 +10,14 @@ import pytest
 import torch
 from families.drawn import ENCODER_DECODERS, FAMILIES, draw
 from torch import nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.models.bert import modeling_bert
 from transformers.models.llama import modeling_llama
 
 from fast_transformers import accelerate, quantize, use_backend
 from fast_transformers._families import Body, Part
 
+MASKS = type(ALL_MASK_ATTENTION_FUNCTIONS)._global_mapping
 RAN, LEFT = "our own layers in its place (calls", "our own layers in its place, because"
 
 
@@ -119,6 +121,10 @@ CHANGES = [
     (lambda m, p: p.setattr(modeling_llama, "apply_rotary_pos_emb", lambda *x: x[:2]), "patched"),
     (lambda m, p: p.setattr(modeling_llama, "rotate_half", lambda x: x), "patched"),
     (lambda m, p: p.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x), "patched"),
+    (lambda m, _: m.rotary_emb.inv_freq.data.div_(4), "inv_freq is not as"),
+    (lambda m, _: setattr(m.norm, "extra_repr", str), "extra_repr of its own"),
+    (lambda m, p: p.setattr(type(m.norm), "extra_repr", lambda self: ""), "patched"),
+    (lambda m, p: p.setitem(MASKS, "sdpa", lambda **_: None), "mask is patched"),
     (lambda m, _: m.norm.weight.data.mul_(2), None),
     (lambda m, _: setattr(m.norm, "weight", nn.Parameter(-m.norm.weight)), None),
     (lambda m, _: m.load_state_dict({k: -x for k, x in m.state_dict().items()}, assign=True), None),
@@ -267,3 +273,27 @@ def test_it_is_built_once_and_seldom_for_a_model_that_keeps_changing(mode, prepa
         with mode():
             model(**inputs)
     assert built.count(model.bert) == 9
+
+
+def test_a_replaced_activation_and_weights_that_are_lent():
+    model, inputs = draw("bert", 0, hidden_act="gelu_pytorch_tanh")
+    lent = {name: 1.1 * x for name, x in model.named_parameters()}
+
+    def results(model):
+        first = model(**inputs).logits, torch.func.functional_call(model, lent, (), inputs).logits
+        model.bert.encoder.layer[0].intermediate.intermediate_act_fn.act = torch.tanh
+        return *first, model(**inputs).logits
+
+    expected = results(copy.deepcopy(model))
+    with accelerate(model):
+        assert_close(results(model), expected)
+
+
+@torch.no_grad()
+def test_a_bad_first_image_does_not_turn_it_off():
+    model, inputs = draw("vit", 0)
+    with accelerate(model) as handle:
+        with pytest.raises(ValueError):
+            model(torch.randn(1, 3, 8, 8))
+        model(inputs["pixel_values"] * torch.nan), model(**inputs)
+    assert f"{RAN}: 2)" in str(handle)

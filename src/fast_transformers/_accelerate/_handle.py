@@ -34,14 +34,16 @@ class Acceleration(Routes):
         routed, waiting = [], []
         left = [f"The plain path runs, because {x}" for found in FAULTS.values() for x in found]
         fused = {part for route in self.routes if route.calls[ROUTED] for part in route.absorbed()}
-        done = {
-            type(x).__name__
-            for route in self.routes
-            if {*+route.calls} == {ROUTED}
-            for x in route.absorbed()
-        }
-        left += [f"{n} × {name}: {why}" for (name, why), n in self.left.items() if name not in done]
+        # The parts of a stack that only its counterpart has run need no lines.
+        stacks = [x for x in self.routes if x.skips_padding and {*+x.calls} == {ROUTED}]
+        replaced = {part for route in stacks for part in route.absorbed()}
+        names = {type(part).__name__ for part in replaced}
+        left += [
+            f"{n} × {name}: {why}" for (name, why), n in self.left.items() if name not in names
+        ]
         for (name, label), routes in groups.items():
+            if all(route.module in replaced and not route.was_called for route in routes):
+                continue
             calls = sum((route.calls.copy() for route in routes), Counter[str]())
             title = f"{len(routes)} × {name}: {label}"
             if not calls and any(route.was_called for route in routes):

@@ -86,6 +86,9 @@ class Counterpart(Route):
         if wants_cache is None:
             wants_cache = part.causal and config.use_cache
         check_attention(part, config, found, has_cache=wants_cache or cache is not None)
+        pooler = getattr(model, part.pooler or "", None)
+        if part.pooler and pooler is None and not _wants_dict(config, given):
+            raise Lacking("families differ in whether a tuple keeps a place for a missing pooler")
         if part.embed is not None:
             found["inputs"] = part.embed(model, found["inputs"])
 
@@ -103,7 +106,7 @@ class Counterpart(Route):
             hidden = through_stack(body, found, built.weights, draws=model.training)
 
         results = {"last_hidden_state": hidden} | ({} if cache is None else {"cache": cache})
-        if (pooler := getattr(model, part.pooler or "", None)) is not None:
+        if pooler is not None:
             results["pooler_output"] = pooler(hidden)
         output = getattr(modeling_outputs, part.output)(**results)
         return output if _wants_dict(config, given) else output.to_tuple()

@@ -1,6 +1,7 @@
 """Before a counterpart runs, it must match its model. A change upstream then costs only speed."""
 
 import inspect
+from math import prod
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from ..._families import Part, Unimplemented
 from ..._layers.quantized_weight import Int8Weight
-from ..padding import Followed
 from . import _inspection
+from ._arguments import Lacking
 
 # Of the result's norm. With rounded weights or states, two right ways drift further apart.
 _TOLERANCE, _ROUGH_TOLERANCE = 1e-3, 0.15
@@ -24,7 +25,7 @@ class Trials:
         self._has_matched = False
 
     def failure(self, part: Part, model: Any, inputs: Tensor) -> str | None:
-        """`inputs` are those of a call. Only a sound or an image is taken from them."""
+        """`inputs` are those of a call. A sound or an image lends its shape."""
         try:
             part.plan(model.config)
             if (config := repr(model.config.to_dict())) != self._config:
@@ -38,6 +39,8 @@ class Trials:
         except Unimplemented as error:
             return str(error).rstrip(".")
         except Exception as error:  # Whatever a changed release of transformers may raise.
+            if part.embed is not None:  # The fault may be this call's shape.
+                raise Lacking(f"its trial raised {error!r:.80}") from error
             return f"its trial raised {error!r:.80}"
         return None if self._has_matched else "our layers do not match it on a small input"
 
@@ -53,15 +56,20 @@ def _matches(part: Part, model: Any, inputs: Any) -> bool:
         theirs = {"input_ids": ids, "attention_mask": real}
         ours |= {"inputs": ids, "real": real}
     else:
-        sample = (inputs.whole() if isinstance(inputs, Followed) else inputs)[:1].detach()
+        sample = _waves(model, 1, *inputs.shape[1:])
         theirs = {next(iter(inspect.signature(model.forward).parameters)): sample}
         ours["inputs"] = part.embed(model, sample)
     if part.cross:
-        waves = torch.arange(2 * 3 * model.config.hidden_size, device="cpu").square().sin()
-        theirs["encoder_hidden_states"] = ours["memory"] = waves.view(2, 3, -1).to(model.dtype)
+        memory = _waves(model, 2, 3, model.config.hidden_size)
+        theirs["encoder_hidden_states"] = ours["memory"] = memory
     expected = model(**theirs, return_dict=True).last_hidden_state.float()
     error = (part.borrow(model)(**ours).float() - expected).norm()
     is_exact = model.dtype is torch.float32 and not any(
         isinstance(x, Int8Weight) for x in model.parameters()
     )
     return bool(error <= (_TOLERANCE if is_exact else _ROUGH_TOLERANCE) * expected.norm())
+
+
+def _waves(model: Any, *shape: int) -> Tensor:
+    """Varied numbers that take nothing from the random state."""
+    return torch.arange(prod(shape), device="cpu").square().sin().view(shape).to(model.dtype)
