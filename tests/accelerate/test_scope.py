@@ -247,7 +247,7 @@ def test_our_own_models_are_not_touched_or_watched(ran):
     with accelerate(model):
         assert not any("forward" in vars(module) for module in encoder.modules())
         assert_close(model(x), expected, atol=0, rtol=0)
-    assert stock["linear"] and ran == stock + stock
+    assert stock["linear"] and ran == stock  # It was replayed, which a mode would prevent.
 
 
 class Broken(Block):

@@ -122,7 +122,7 @@ def test_seeds(command, tmp_path):
 def test_refusals(refusal, tmp_path):
     assert "has no config.json" in refusal("generate", tmp_path, "a")
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    assert "model_type in config.json is 'bert'" in refusal("generate", tmp_path, "a")
+    assert "model_type in the config is 'bert'" in refusal("generate", tmp_path, "a")
     (tmp_path / "config.json").unlink()
     saved(tmp_path, 9)
     assert "has no tokenizer" in refusal("generate", tmp_path, "a")

@@ -80,7 +80,7 @@ def _load(model: Any, state_dict: Any, load_config: Any, *args: Any, **kwargs: A
                 "This checkpoint is in int8, which cannot be offloaded to disk. Load it without "
                 "device_map: its file is mapped, so it is read as it is needed."
             )
-        if not isinstance(load_config.hf_quantizer, Int8Quantizer | None):
+        if not isinstance(load_config.hf_quantizer, (Int8Quantizer, type(None))):
             raise ValueError("This checkpoint is in int8. Load it without a quantization_config.")
     elif not int8_weights(model):
         return _their_load(model, state_dict, load_config, *args, **kwargs)

@@ -183,13 +183,13 @@ class Int8Weight(Frozen):
         return self.add_(other, alpha=-alpha)
 
     def mul_(self, other: Any) -> "Int8Weight":
-        if not (isinstance(other, int | float) and 0 < other < math.inf):
+        if not (isinstance(other, (int, float)) and 0 < other < math.inf):
             return self._update(lambda x: x.mul_(other))
         rescale(self.packed, other)  # RWKV does this at each change between training and inference.
         return self
 
     def div_(self, other: Any, **options: Any) -> "Int8Weight":
-        if isinstance(other, int | float) and other and not options:
+        if isinstance(other, (int, float)) and other and not options:
             return self.mul_(1 / other)
         return self._update(lambda x: x.div_(other, **options))
 
