@@ -28,7 +28,7 @@ test-all:
 # The tests that lean on the internals of torch or transformers, on the newest releases of those and
 # on the oldest that we admit.
 INTERNALS := tests/support tests/accelerate tests/operators tests/integrations \
-	tests/attention/test_recomputation.py tests/layers/test_replay.py \
+	tests/families/test_counterparts.py tests/attention/test_recomputation.py tests/layers/test_replay.py \
 	tests/layers/test_dense_training.py tests/functional/test_sdpa.py
 versions: versions-newest versions-oldest
 versions-%: $(DONE)/%

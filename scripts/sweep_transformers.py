@@ -259,7 +259,7 @@ def compare(model, inputs):
             return "not run", "rounding alone changes its output"
         return "DIFFERS", f"under accelerate: {', '.join(faults)}"
     try:
-        use_attention(model, "full")
+        use_attention(model, "full", allow_partial=True)
     except ValueError as error:
         return "cannot be switched", describe(error)
     wrong, raised = {}, {}
@@ -282,7 +282,7 @@ def compare(model, inputs):
     if "plain" in raised:
         return "raises", raised["plain"]
     # A match proves something only if a change to our attention shows.
-    use_attention(model, "full", softmax_temp=1e-9)
+    use_attention(model, "full", allow_partial=True, softmax_temp=1e-9)
     if distance(run(model, inputs), expected["plain"][1]) < 10 * TOLERANCE:
         return "attention has no effect", ""
     if raised:

@@ -47,9 +47,8 @@ void Scores::add_distance_bias(const QueryTile& queries, const KeyTile& keys, co
   float line[2 * kTile];
   const Index last = patch.keys - 1;
   for (Index i = 0; i < last + patch.lanes; ++i) line[i] = bias.between(*query + i, key[last]);
-  fill(own, patch.keys, patch.lanes, [own, run = line + last](Index j, Index i) {
-    return load(own[j] + i) + load(run + i - j);
-  });
+  fill(own, patch.keys, patch.lanes,
+       [own, run = line + last](Index j, Index i) { return load(own[j] + i) + load(run + i - j); });
 }
 
 bool Scores::compute(const QueryTile& queries, const KeyTile& keys, Matrix key_rows,

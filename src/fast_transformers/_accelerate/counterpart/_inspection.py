@@ -167,7 +167,7 @@ def _differ(expected: Any, found: Any) -> bool:
         is_alike = isinstance(found, Tensor) and found.shape == expected.shape
         return not (is_alike and torch.allclose(found.double(), expected.double(), 1e-6, 0))
     if callable(expected):
-        return _code(found) != _code(expected)
+        return bool(_code(found) != _code(expected))
     return isinstance(expected, _OPTIONS) and (isinstance(found, Tensor) or found != expected)
 
 
