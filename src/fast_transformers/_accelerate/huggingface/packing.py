@@ -128,6 +128,8 @@ def _implied_starts(
 ) -> Tensor | None:
     """Bool (N,L): where the attention layers take a sequence to start."""
     mask, (batch, length) = given.get("attention_mask"), tokens.shape[:2]
+    if isinstance(mask, dict) and mask.get("full_attention") is not None:  # From an outer model.
+        mask = mask["full_attention"]
     if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[1:] == (1, length, length):
         return sequence_starts(allowed_by(mask)[:, 0].expand(batch, -1, -1))
     checkpoints = getattr(stack, "gradient_checkpointing", False) and stack.training
