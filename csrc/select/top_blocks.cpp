@@ -4,6 +4,7 @@
 
 #include "core/runtime.h"
 #include "core/tensor.h"
+#include "select/summary.h"
 
 namespace {
 
@@ -27,82 +28,6 @@ FT_INLINE Ints rank_of(Vec score) {
   const Ints bits = (Ints)(score + 0.f);
   return bits ^ (bits >> 31 & kForced);
 }
-
-// Sums up a block of keys in a few centres.
-class Summary {
-  const Arguments& call_;
-  Index count_ = 0;
-  Buffer keys_, turned_, distances_;
-  std::vector<Index> owners_, sizes_;
-
-  void measure(const float* point, float* distances) const {
-    each_strip(count_, [&](Index column, auto vectors) FT_INLINE_LAMBDA {
-      constexpr int kVectors = decltype(vectors)::value;
-      Vec sums[kVectors] = {};
-      for (Index e = 0; e < call_.width(); ++e) {
-        FT_UNROLL for (int v = 0; v < kVectors; ++v) {
-          const Vec gap = load(turned_[e] + column + v * kLanes) - point[e];
-          sums[v] += gap * gap;
-        }
-      }
-      FT_UNROLL for (int v = 0; v < kVectors; ++v) store(distances + column + v * kLanes, sums[v]);
-    });
-  }
-
-  // Each centre that owns keys becomes their mean.
-  void average(Matrix centres) {
-    std::fill(sizes_.begin(), sizes_.end(), 0);
-    for (Index i = 0; i < count_; ++i) {
-      float* centre = centres[owners_[i]];
-      const bool first = !sizes_[owners_[i]]++;
-      for (Index e = 0; e < call_.width(); e += kLanes)
-        store(centre + e, load(keys_[i] + e) + (first ? Vec{} : load(centre + e)));
-    }
-    for (Index c = 0; c < call_.centres; ++c) {
-      for (Index e = 0; sizes_[c] && e < call_.width(); e += kLanes)
-        store(centres[c] + e, load(centres[c] + e) / float(sizes_[c]));
-    }
-  }
-
- public:
-  explicit Summary(const Arguments& call)
-      : call_(call),
-        keys_(call.members.size[2], call.width()),
-        turned_(whole_vectors(call.width()), call.members.size[2]),
-        distances_(3, call.members.size[2]),
-        owners_(call.members.size[2]),
-        sizes_(call.centres) {}
-
-  void run(Index n, Index g, Index block, Matrix centres) {
-    count_ = 0;
-    for (Index slot = 0; slot < call_.members.size[2]; ++slot) {
-      const Index j = call_.members.at<Index>(n, block, slot);
-      if (j >= 0 && j < call_.k.size[1]) Rows::of_head(call_.k, n, g).read(j, keys_[count_++]);
-    }
-    if (!count_) return fill(centres, call_.centres, call_.width(), [](auto...) { return Vec{}; });
-    float *to_mean = distances_[0], *to_seeds = distances_[1], *to_latest = distances_[2];
-    transpose(turned_, keys_, count_, call_.width());
-    std::fill(owners_.begin(), owners_.end(), 0);
-    average(centres);
-    measure(centres[0], to_mean);
-    std::fill_n(to_seeds, count_, kInfinity);
-    for (Index c = 0; c < call_.centres; ++c) {
-      Index seed = 0;
-      float farthest = 0;
-      for (Index i = 0; i < count_; ++i) {
-        const float distance = std::min(to_mean[i], to_seeds[i]);
-        if (distance > farthest) farthest = distance, seed = i;
-      }
-      std::copy_n(keys_[seed], whole_vectors(call_.width()), centres[c]);
-      measure(centres[c], to_latest);
-      for (Index i = 0; i < count_; ++i) {
-        owners_[i] = to_latest[i] < to_seeds[i] ? c : owners_[i];
-        to_seeds[i] = std::min(to_seeds[i], to_latest[i]);
-      }
-    }
-    average(centres);
-  }
-};
 
 class Choice {
   const Arguments& call_;
@@ -206,12 +131,18 @@ void top_blocks(const Arguments& call) {
   const Index batch = call.q.size[0], heads = call.q.size[2], key_heads = call.k.size[2];
   const Index blocks = call.blocks(), tiles = ceil_div(call.q.size[1], kQueries);
   const Index threads = threads_for(double(call.k.bytes()) + call.q.bytes(), call.threads);
+  const Index size = call.members.size[2];
   const Buffer centres(batch * key_heads * blocks * call.centres, call.width());
   run_tasks(batch * key_heads * blocks, threads, [&] {
-    return [&, summary = Summary(call)](Index task) mutable {
-      const Index head = task / blocks;
-      summary.run(head / key_heads, head % key_heads, task % blocks,
-                  centres.from(task * call.centres, 0));
+    return [&, summary = Summary(size, call.width(), call.centres)](Index task) mutable {
+      const Index head = task / blocks, n = head / key_heads;
+      const Rows keys = Rows::of_head(call.k, n, head % key_heads);
+      summary.start();
+      for (Index slot = 0; slot < size; ++slot) {
+        const Index j = call.members.at<Index>(n, task % blocks, slot);
+        if (j >= 0 && j < call.k.size[1]) summary.add(keys, j);
+      }
+      summary.finish(centres.from(task * call.centres, 0));
     };
   });
   prepare_output(call.best);

@@ -138,7 +138,7 @@ def read(monkeypatch):
     counts, start = [], Stepper.__init__
 
     def counting(self, twin, texts, *options):
-        counts.append(len(texts[0]) - (options[2].last.length if len(options) > 2 else 0))
+        counts.append(len(texts[0]) - (options[2][0].last.length if len(options) > 2 else 0))
         start(self, twin, texts, *options)
 
     monkeypatch.setattr(Stepper, "__init__", counting)

@@ -17,7 +17,7 @@ from ..backends import native
 from ._operations import COPIES, METADATA, VIEWS, Unrecordable, as_kernel_calls, tensors_in
 from ._recording import Growth, Recording, other_sizes
 from ._scratch import aligned, share_slots
-from .cache import extend, time_axis
+from .cache import extend, keep_up, time_axis
 
 
 @dataclass(eq=False)
@@ -134,6 +134,20 @@ class _Recorder(TorchFunctionMode):
                 native.run_kernel("append", {"cache": extended, "token": new})
         return extended
 
+    def keep_up(self, entries: Tensor, cache: Tensor, every: int) -> Tensor:
+        """`cache.keep_up`. A replay makes room likewise."""
+        with without_function_modes():
+            longer = keep_up(entries, cache, every).detach()  # Known apart from the input.
+            with self._noting():
+                memory, leader = self._memory(entries), self._memory(cache)
+                if memory.kind != "input" or memory.tensor is not entries or leader.kind != "cache":
+                    raise Unrecordable
+                growth = Growth(memory.index, None, entries.dtype, other_sizes(entries))
+                growth.follows = self._growths[leader.index].input, every
+                self._note(longer, _Memory("cache", longer, len(self._growths)))
+                self._growths.append(growth)
+        return longer
+
     def holds_up_to(self, length: int) -> None:
         """The step would take another path with a longer cache."""
         self._longest = min(self._longest, length)
@@ -207,7 +221,7 @@ class _Recorder(TorchFunctionMode):
             start = x.data_ptr() - memory.tensor.data_ptr()
             if memory.kind == "cache":
                 growth = self._growths[memory.index]
-                caches.append(growth)
+                caches += [] if growth.follows else [growth]
                 yield name, native.ADDRESS, 0, growth.values
                 yield name, native.SIZES + axes.index(time_axis(x)), 0, growth.values + 1
                 for axis, origin in enumerate(axes):

@@ -21,6 +21,8 @@ class Growth:
     other_sizes: tuple[int, ...]
     #: Its address, its length and then its strides, from this index of a run's values on.
     values: int = 0
+    #: (an earlier growth's input, n), if it grows only once for every n positions of that.
+    follows: tuple[int, int] | None = None
 
 
 def other_sizes(cache: Tensor) -> tuple[int, ...]:
@@ -63,6 +65,8 @@ class Recording:
             lengths[growth.input] = length = shape.pop(len(shape) // 2) if shape else 0
             if tuple(shape) != growth.other_sizes or not 0 < length < self.longest:
                 return False
+            if growth.follows and length != lengths[growth.follows[0]] // growth.follows[1]:
+                return False
         for a, b in self.equally_long:
             if lengths[a] != lengths[b]:
                 return False
@@ -72,7 +76,9 @@ class Recording:
         tensors = inputs + list(map(torch.empty_like, self.fresh))
         values = [native.SCRATCH, *map(Tensor.data_ptr, tensors)]
         for growth in self.growths:
-            cache = lengthen(inputs[growth.input], 1, growth.kept)
+            cache, follows = inputs[growth.input], growth.follows
+            if not follows or (inputs[follows[0]].shape[2] + 1) % follows[1] == 0:
+                cache = lengthen(cache, 1, growth.kept)
             strides = cache.stride()
             values += cache.data_ptr(), cache.shape[len(strides) // 2], *strides
             tensors.append(cache)

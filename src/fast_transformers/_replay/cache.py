@@ -49,6 +49,16 @@ def extend(cache: Tensor, new: Tensor, kept: int | None = None) -> Tensor:
     return extended
 
 
+def keep_up(entries: Tensor, cache: Tensor, every: int) -> Tensor:
+    """`entries` has one for `every` positions of `cache`, which has just been extended by one.
+
+    The caller must fill the last entry if that is new. Not for autograd.
+    """
+    if recorder := step_recorder():
+        return recorder.keep_up(entries, cache, every)  # type: ignore[no-any-return]
+    return entries if cache.shape[time_axis(cache)] % every else lengthen(entries, 1)
+
+
 def selected(x: Tensor, rows: Tensor) -> Tensor:
     """Samples `rows` of x. If that is a growing cache, there is room for the next step."""
     is_plain = is_eager() and type(x) is Tensor and not x.requires_grad

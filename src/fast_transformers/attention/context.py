@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import functional
 from .._masks.resolving import Masks
 from .._support.autocast import without_autocast
+from .._support.torch_internals.tensors import recorded
 from ..feature_maps.base import FeatureMap, is_plain_elu
 from ..functional.checks import accumulation_dtype, autocast_inputs, fold_scale
 from ..functional.convolution import short_convolution
@@ -31,6 +32,8 @@ class Context:
     the call: masks, packing, states and the process group. A rule that mixes tokens only through
     them is right in all of those cases.
     """
+
+    _is_step = False
 
     def __init__(
         self,
@@ -64,6 +67,9 @@ class Context:
         With a window, the first `global_tokens` stay visible, as in LocalAttention.
         """
         q, scale = fold_scale(q, scale)
+        # A step would round a whole cache of floats for one query. One of bytes needs no option.
+        if options.pop("int8", False) and not (self._is_step or recorded(q, self._masks.mask)):
+            options["int8"] = True
         if global_tokens:
             if options.get("window") is None or options.get("alibi") is not None:
                 raise ValueError("global_tokens needs a window, and cannot go with alibi.")
@@ -127,18 +133,25 @@ class Context:
     def _with_global_tokens(
         self, q: Tensor, k: Tensor, v: Tensor, count: int, **options: Any
     ) -> Tensor:
-        masks, real = self._masks, self._masks.key_mask
+        real = self._masks.key_mask
         real = k.new_ones(k.shape[:2], dtype=torch.bool) if real is None else real
         positions = self._positions(k, real)
-        self._masks = masks._replace(key_mask=real & (positions >= count))
-        near: Any = self._softmax(q, k, v, return_lse=True, **options)
-        self._masks = masks
+        near = self._in_window(q, k, v, real & (positions >= count), options)
         if q.shape[1] != k.shape[1]:
             positions = token_positions(q, None).expand(q.shape[:2])
         if self._rotate_again is not None:  # Moving the query back brings them nearer.
             (q,) = self._rotate_again((options["window"][0] + count - positions).clamp(max=0), q)
-        options = {name: x for name, x in options.items() if name not in ("window", "sinks")}
+        options = for_first_tokens(options)
         return merged(near, self._first_tokens(q, k, v, count, real, positions, **options))
+
+    def _in_window(
+        self, q: Tensor, k: Tensor, v: Tensor, is_near: Tensor, options: dict[str, Any]
+    ) -> Any:
+        """The output and the lse over the keys that are not among the first."""
+        masks, self._masks = self._masks, self._masks._replace(key_mask=is_near)
+        near = self._softmax(q, k, v, return_lse=True, **options)
+        self._masks = masks
+        return near
 
     # What follows is all that differs between contexts.
 
@@ -212,6 +225,11 @@ class Context:
 
     def _tokens(self) -> dict[str, Any]:
         return {"key_mask": self._masks.key_mask, "cu_seqlens": self._cu_seqlens}
+
+
+def for_first_tokens(options: dict[str, Any]) -> dict[str, Any]:
+    """They have no window, and a sink counts only once. They are too few to gain from bytes."""
+    return {name: x for name, x in options.items() if name not in ("window", "sinks", "int8")}
 
 
 def features(feature_map: FeatureMap, q: Tensor, k: Tensor, masks: Masks) -> tuple[Tensor, Tensor]:

@@ -17,11 +17,23 @@ from ..backends import calls
 from .weights import repeat_heads
 
 
-def with_blocks(call: calls.Softmax, blocks: Any, offset: int) -> calls.Softmax:
-    """The call, narrowed to the keys of each query's blocks. `blocks` is (size, count)."""
+def centre_count(size: int) -> int:
+    return min(-(-size // 8), 8)  # Fewer than 8 for 64 keys lose pass keys.
+
+
+def recent_count(count: int) -> int:
+    return max(count // 8, int(count > 2))
+
+
+def checked_blocks(blocks: Any) -> tuple[int, int]:
     if not isinstance(blocks, (tuple, list)) or len(blocks) != 2:
         raise TypeError(f"blocks is {blocks!r}, but must be a pair (block_size, n_blocks).")
-    size, count = whole_number("block_size", blocks[0]), whole_number("n_blocks", blocks[1], 2)
+    return whole_number("block_size", blocks[0]), whole_number("n_blocks", blocks[1], 2)
+
+
+def with_blocks(call: calls.Softmax, blocks: Any, offset: int) -> calls.Softmax:
+    """The call, narrowed to the keys of each query's blocks. `blocks` is (size, count)."""
+    size, count = checked_blocks(blocks)
     if call.first is not None:
         raise ValueError("blocks and window each choose the keys. Give only one of them.")
     if call.k.shape[1] <= size * count:
@@ -118,9 +130,8 @@ def _choose(call: calls.Softmax, size: int, count: int, offset: int) -> tuple[Te
     spans = spans[:, (torch.arange(q.shape[1], device=q.device) + offset).clamp(0, k.shape[1] - 1)]
     if call.last is not None:
         spans = spans[..., [0, 1, 1]]
-    recent = max(count // 8, int(count > 2))
     q = -q.detach() if call.scale < 0 else q.detach()
-    centres = min(-(-size // 8), 8)  # Fewer than 8 for 64 keys lose pass keys.
+    centres, recent = centre_count(size), recent_count(count)
     choice = calls.TopBlocks(q, k.detach(), members, spans, centres, recent, count)
     return _operators.top_blocks(choice)[0], members[:, None]
 

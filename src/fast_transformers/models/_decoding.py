@@ -17,6 +17,7 @@ from ._stepping import stepping_twin
 
 #: A token for each prompt, or None for one that has stopped.
 Step: TypeAlias = list[int | None]
+_MOST_KNOWN = 16  # Texts of a cache that step together. Each makes a recording longer.
 
 
 class Request(NamedTuple):
@@ -39,8 +40,8 @@ class Decoder:
     def versions(self) -> list[int | None]:
         return list(map(version, self.guard.tensors))
 
-    def readers(self, model: Any, texts: list[Tensor], request: Request) -> list[Reader]:
-        """Together they read the texts, in order."""
+    def readers(self, model: Any, texts: dict[int, Tensor], request: Request) -> list[Reader]:
+        """Together they read the texts, which are given by their numbers."""
         cache, options = request.cache, (request.sampler, request.in_int8)
         if self.twin is None:
             if cache is not None:
@@ -48,11 +49,15 @@ class Decoder:
             return [Rereader(model, texts, request.sampler)]
         if cache is None:
             return [Stepper(self.twin, texts, *options)]
-        kind = texts[0].device.type
+        kind = next(iter(texts.values())).device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         setting = self._identity, autocast, request.in_int8
-        known = cache._open(model, setting, [text.tolist() for text in texts])
-        return [Stepper(self.twin, [x], *options, y) for x, y in zip(texts, known, strict=True)]
+        opened = cache._open(model, setting, [text.tolist() for text in texts.values()])
+        known, rows = dict(zip(texts, opened, strict=True)), list(texts.items())
+        starts = range(0, len(rows), _MOST_KNOWN)
+        return [
+            Stepper(self.twin, dict(rows[i : i + _MOST_KNOWN]), *options, known) for i in starts
+        ]
 
 
 def too_long(limit: int) -> str:
@@ -63,7 +68,7 @@ def steps(model: Any, request: Request, watchful: bool) -> Iterator[Step]:
     """With `watchful`, a change to the model between two steps has the texts read again."""
     texts = [prompt.tolist() for prompt in request.prompts]
     device = next(iter(model._decoding().guard.weights or model.parameters())).device
-    running, known = [True] * len(texts), None
+    running, known, has_stopped = [True] * len(texts), None, False
     limit = model._position_limit
     for _ in range(request.most_tokens if texts else 0):
         if limit is not None and any(len(x) > limit for x in compress(texts, running)):
@@ -71,14 +76,20 @@ def steps(model: Any, request: Request, watchful: bool) -> Iterator[Step]:
         # Around no yield: the caller keeps its own mode, and a dropped stream has nothing to undo.
         with torch.no_grad():
             if known is None or (watchful and known != _condition(model)):
-                rows = [torch.tensor(text, device=device) for text in texts]
-                readers = model._decoding().readers(model, rows, request)
+                rows = compress(enumerate(texts), running)
+                tensors = {row: torch.tensor(text, device=device) for row, text in rows}
+                readers = model._decoding().readers(model, tensors, request)
                 known = _condition(model)
+            elif has_stopped:
+                for reader in readers:
+                    reader.keep(running)
+            # Texts that have stopped draw too, so that they change no other's tokens.
             chosen = _next_tokens(readers, request.sampler.shares(len(texts), device))
-        for text, token in zip(texts, chosen, strict=True):
-            text.append(token)
-        step = [x if runs else None for x, runs in zip(chosen, running, strict=True)]
+        step = [chosen[row] if runs else None for row, runs in enumerate(running)]
+        for row in compress(range(len(texts)), running):
+            texts[row].append(chosen[row])
         running = [x is not None and x not in request.stops for x in step]
+        has_stopped = not request.stops.isdisjoint(step)
         yield step
         if not any(running):
             return
@@ -89,7 +100,11 @@ def _condition(model: Any) -> tuple[Decoder, list[int | None]]:
     return decoder, decoder.versions()
 
 
-def _next_tokens(readers: list[Reader], shares: Tensor | None) -> list[int]:
-    """There is one reader for all the texts, or one for each."""
-    parts = [shares] * len(readers) if shares is None or len(readers) == 1 else shares.split(1)
-    return [x for reader, part in zip(readers, parts, strict=True) for x in reader.next(part)]
+def _next_tokens(readers: list[Reader], shares: Tensor | None) -> dict[int, int]:
+    """By the numbers of the texts."""
+    chosen: dict[int, int] = {}
+    for reader in readers:
+        if rows := reader.rows:
+            tokens = reader.next(None if shares is None else shares[rows])
+            chosen.update(zip(rows, tokens, strict=True))
+    return chosen

@@ -1,6 +1,6 @@
 """From logits to the next token."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -86,8 +86,13 @@ class Chooser:
 
     def __init__(self, sampler: Sampler, texts: list[Tensor]) -> None:
         self._sampler, self._penalty = sampler, _within_float32(sampler.penalty)
-        self._new: Iterable[Tensor] = texts  # For each text, the tokens that are not yet noted.
+        self._new: Sequence[Tensor] = texts  # For each text, the tokens that are not yet noted.
         self._factors: Tensor | None = None  # (N, vocab_size): the penalty, or 1.
+
+    def keep(self, rows: Tensor) -> None:
+        """Goes on with only these texts."""
+        if self._factors is not None:
+            self._factors, self._new = self._factors[rows], [self._new[i] for i in rows.tolist()]
 
     def __call__(self, logits: Tensor, shares: Tensor | None) -> Tensor:
         if self._penalty == 1:
@@ -102,7 +107,7 @@ class Chooser:
         # A negative logit is multiplied, and a positive one divided.
         pick = torch.minimum if self._penalty > 1 else torch.maximum
         chosen = self._sampler(pick(logits * factors, logits / factors), shares)
-        self._new = chosen[:, None]
+        self._new = chosen.split(1)
         return chosen
 
 

@@ -6,6 +6,7 @@ summary, which is right for any: it is copied to be reordered, and cannot be tru
 """
 
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from .._replay.cache import selected, time_axis
 from .._support.torch_internals.tensors import version
 from .._support.torch_internals.tracing import is_eager
+from ..functional.block_steps import is_summaries
 from .steps import PADDING, with_padding
 
 #: Given a tensor of a state and a count of tokens, what that tensor was after so many.
@@ -41,14 +43,14 @@ def _first_entries(x: Tensor, length: int) -> Tensor:
 
 
 class LayerState(NamedTuple):
-    """One attention layer's state."""
+    """One attention layer's state. The summaries of blocks need no rewind: they are made anew."""
 
     tensors: list[Tensor]
     rewinds: Sequence[Rewind | None]
 
     @classmethod
     def after_prefill(cls, tensors: list[Tensor]) -> "LayerState":
-        return cls(tensors, [_notes(x).get("_rewind") for x in tensors])
+        return cls(tensors, [_notes(x).get("_rewind") for x in tensors if not is_summaries(x)])
 
     def after_steps(self, tensors: list[Tensor]) -> "LayerState":
         """A step leaves no notes, since it keeps the same kinds of tensors."""
@@ -60,7 +62,7 @@ class LayerState(NamedTuple):
 
     def truncate(self, length: int) -> "LayerState":
         """As it was after `length` tokens. It copies no keys."""
-        pairs: Any = zip(self.rewinds, self.tensors, strict=True)
+        pairs: Any = zip(self.rewinds, filterfalse(is_summaries, self.tensors), strict=True)
         return self.after_steps([rewind(x, length) for rewind, x in pairs])
 
     def memory(self) -> dict[int, int]:

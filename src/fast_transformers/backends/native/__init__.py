@@ -39,7 +39,15 @@ from ._library import launches
 from ._program import ADDRESS, SCRATCH, SIZES, STRIDES, Patch, Program, run_kernel
 from ._rotary import rotate
 from ._scan import scan, scan_backward
-from ._selection import hash_bits, kmeans, top_blocks, top_keys
+from ._selection import (
+    admit_token,
+    block_step,
+    hash_bits,
+    kmeans,
+    summarize_blocks,
+    top_blocks,
+    top_keys,
+)
 from ._selective import selective_scan, selective_scan_backward
 from ._softmax import softmax, softmax_backward, stored_softmax
 

@@ -9,10 +9,14 @@ from torch import Tensor
 from ..._masks.resolving import Masks
 from ..._replay.cache import extend, last
 from ..._support.values import can_read
-from ...attention.context import Context, Rotate
+from ...attention.context import Context, Rotate, for_first_tokens
 from ...feature_maps.base import FeatureMap
 from ...functional import delta_attention, linear_attention, softmax_attention
+from ...functional.block_steps import Summarized, is_summaries, summarized
+from ...functional.blocks import checked_blocks
 from ...functional.convolution import short_convolution
+from ...functional.dense import suits_kernel
+from ...functional.global_tokens import admitted, merged
 from ...functional.int8 import cache_rows, is_cache
 from ...functional.padding import padding_first, spanned
 from ..states import as_history
@@ -99,6 +103,21 @@ class Continuation(Context):
     def _for_listeners(self, weights: Tensor) -> Tensor:
         return weights.squeeze(2) if self._is_step else weights
 
+    def _with_global_tokens(
+        self, q: Tensor, k: Tensor, v: Tensor, count: int, **options: Any
+    ) -> Tensor:
+        past, behind = self._unread[-3:], options["window"][0]
+        if not self._is_step or (first := admitted(k, v, past, count, behind)) is None:
+            return super()._with_global_tokens(q, k, v, count, **options)
+        del self._unread[-3:]
+        self._back[:0] = first.keys, first.values, first.seen
+        near = self._in_window(q, k, v, first.is_near, options)
+        if self._rotate_again is not None:
+            (q,) = self._rotate_again(first.shift, q)
+        options = for_first_tokens(options) | {"key_mask": first.is_filled}
+        far = softmax_attention(q, first.keys, first.values, return_lse=True, **options)
+        return merged(near, far)
+
     def _positions(self, k: Tensor, real: Tensor) -> Tensor:
         """The count of real tokens so far, (N,), is at the back of the state."""
         (seen,) = self._take(1, -1) or (real.new_zeros(len(real), dtype=torch.int64),)
@@ -131,21 +150,28 @@ class Continuation(Context):
         return softmax_attention(q, kept[0], kept[1], mask=earlier, return_lse=True, **options)
 
     def _softmax(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-        """The cache is [keys (N, H, T, E), values (N, H, T, D)], and after padding a mask."""
+        """The cache is [keys (N, H, T, E), values (N, H, T, D)], and after padding a mask.
+
+        The summaries of its blocks may follow.
+        """
+        blocks = options.get("blocks") if options.get("window") is None else None
         window, real = options.pop("window", None), self._masks.key_mask
         kept = None if window is None else window[0] + 1
         if self._is_step:  # What is left of the cache is just what the query may see.
             cache = self._extended(k, v, kept)
             self._front += cache
+            summaries = self._summaries(q, cache, blocks)
+            if summaries is not None and "reweigh" not in options:
+                options["blocks"] = summaries
             return self._read(q, cache, causal=False, **options)
         options["window"] = window
         cache = joined = self._extended(k, v, None)
         # Where distance counts, a hole does, as in a parallel pass. Padding at either end does not.
         distance_counts = any(options.get(x) is not None for x in ("alibi", "distance_bias"))
         distance_counts = distance_counts or window is not None
-        if real is not None and distance_counts:
+        if real is not None and distance_counts and not _is_in_place(joined[2], real):
             cache = _ends_first(joined, spanned(real))
-        if real is None or not distance_counts or self._given is None:
+        if real is None or cache is joined or self._given is None:
             y = self._read(q, joined, **options)
         else:
             order = padding_first(spanned(real))[:, :, None, None]
@@ -160,7 +186,23 @@ class Continuation(Context):
         elif len(cache) == 2:
             cache = list(map(as_history, cache))
         self._front += cache
+        self._summaries(q, cache, blocks)
         return y
+
+    def _summaries(self, q: Tensor, cache: State, blocks: Any) -> Summarized | None:
+        """The state has them if there are blocks to choose from, and a kernel to read them."""
+        before = self._unread.pop(0) if self._unread and is_summaries(self._unread[0]) else None
+        if blocks is None:
+            return None
+        (size, top), keys = checked_blocks(blocks), cache[0]
+        others = cache if before is None else [*cache, before]
+        if not suits_kernel(q, others=others) or keys.dtype is torch.float64:
+            return None
+        if keys.shape[2] <= size * top or keys.requires_grad or not keys.numel():
+            return None
+        real = cache[2] if len(cache) == 3 else None
+        self._front.append(summarized(keys, real, size, before if self._is_step else None))
+        return Summarized(size, top, self._front[-1])
 
     def _extended(self, k: Tensor, v: Tensor, kept: int | None) -> State:
         new, real = [k.transpose(1, 2), v.transpose(1, 2)], self._masks.key_mask
@@ -192,6 +234,13 @@ class Continuation(Context):
 
 def _all_real(cache: Tensor) -> Tensor:
     return torch.ones(cache.shape[0], cache.shape[2], dtype=torch.bool, device=cache.device)
+
+
+def _is_in_place(joined: Tensor, real: Tensor) -> bool:
+    """Whether it is cheap to see that `_ends_first` would leave these newest positions alone."""
+    if not (can_read(real) and real.shape[1]):
+        return False
+    return bool(real[:, -1].all() and (joined.shape == real.shape or real[:, 0].all()))
 
 
 def _ends_first(cache: State, span: Tensor) -> State:

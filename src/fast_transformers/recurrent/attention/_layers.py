@@ -10,6 +10,7 @@ from ..._layers.projections import Projections
 from ..._masks.objects import MaskLike
 from ...attention import AttentionLayer
 from ...functional.rotary import token_positions
+from ..cohorts import Cohorts, Packed
 from ..states import as_count
 from ..steps import (
     check_batch,
@@ -39,15 +40,22 @@ class RecurrentAttentionLayer(Projections):
         check_token("query", query, 2)
         state = state_or_memory(state, memory)
         q, k, v = self._project(query, key, value)
+        if isinstance(state, Cohorts):
+            heads, state = state.run(self._attend_once, query, q, k, v)
+        else:
+            heads, state = self._attend_once(query, q, k, v, state)
+        return project(self.out_projection, heads.flatten(1)), state
+
+    def _attend_once(
+        self, query: Tensor, q: Tensor, k: Tensor, v: Tensor, state: Any
+    ) -> tuple[Tensor, Any]:
         if self.rotary:
             state, seen = _split_position(state, query)
             q, k = self._rotate(seen, q, k)
         attention = self.inner_attention
         k, v = self._fit_heads(k, v)
         heads, state = attention(q, k, v, state, **self._extras(query))
-        if self.rotary:
-            state = [*state, seen + 1]
-        return project(self.out_projection, heads.flatten(1)), state
+        return heads, [*state, seen + 1] if self.rotary else state
 
     def prefill(
         self,
@@ -65,6 +73,15 @@ class RecurrentAttentionLayer(Projections):
             return result
         queries, keys, values = self._tamed((queries, real), (keys, real), (values, real))
         q, k, v = self._project(queries, keys, values)
+        if isinstance(state, Packed):
+            heads, state = state.run(self._attend, queries, q, k, v)
+        else:
+            heads, state = self._attend(queries, q, k, v, state, real)
+        return project(self.out_projection, heads.flatten(2)), state
+
+    def _attend(
+        self, queries: Tensor, q: Tensor, k: Tensor, v: Tensor, state: Any, real: Tensor | None
+    ) -> tuple[Tensor, Any]:
         counts = self.rotary and not isinstance(state, Reading)
         if counts:
             state, seen = _split_position(state, queries)
@@ -77,7 +94,7 @@ class RecurrentAttentionLayer(Projections):
         heads, state = prefill(attention, (q, k, v), (), state, real, **extra)
         if counts:
             state = [*state, as_count(seen + q.shape[1]) if real is None else seen + real.sum(1)]
-        return project(self.out_projection, heads.flatten(2)), state
+        return heads, state
 
 
 def _split_position(state: Any, x: Tensor) -> tuple[Any, Tensor]:
