@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from backends.native.harness import KERNELS
 from models.helpers import encoder
 from torch.testing import assert_close
 
@@ -35,6 +36,7 @@ def steps(twin, x, state):
     return torch.stack(outputs, 1), state
 
 
+@pytest.mark.parametrize("kernels", [x for x in KERNELS if x != "portable"], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
 @pytest.mark.parametrize(
     ("size", "top", "heads", "width"),
@@ -42,8 +44,6 @@ def steps(twin, x, state):
 )
 @torch.no_grad()
 def test_a_step_takes_the_blocks_of_the_parallel_pass(size, top, heads, width, dtype, kernels):
-    if kernels == "portable":
-        return  # It keeps no summaries, and is the parallel pass.
     length = 9 * size + 2
     q, (k, v) = torch.randn(3, 1, heads, width), torch.randn(2, 3, 2, length, width)
     real = torch.rand(3, length) > torch.tensor([[0.0], [0.3], [0.9]])
@@ -122,3 +122,15 @@ def test_a_step_reads_no_key_outside_its_blocks():
     for cache in state[:2]:
         cache[:, :, 8:80] = cache[:, :, 88:192] = torch.nan
     assert torch.equal(attention(q[:, 200], k[:, 200], v[:, 200], state)[0], expected)
+
+
+@torch.no_grad()
+def test_the_step_that_first_sums_up_blocks_serves_no_other_length():
+    model, x = model_of("block-sparse"), torch.randn(1, 90, 16)
+    twin, expected = to_recurrent(model), model(x)
+    for length in 15, 80, 4, 40:
+        state = [[t for t in y if not is_summaries(t)] for y in twin.prefill(x[:, :length])[1]]
+        y, state = twin(x[:, length], state)
+        assert_close(y, expected[:, length], atol=2e-5, rtol=1e-4)
+        entries = sum(t.shape[2] for t in state[0] if is_summaries(t))
+        assert entries == ((length + 1) // 3 if length >= 15 else 0)

@@ -65,7 +65,8 @@ class Recording:
             lengths[growth.input] = length = shape.pop(len(shape) // 2) if shape else 0
             if tuple(shape) != growth.other_sizes or not 0 < length < self.longest:
                 return False
-            if growth.follows and length != lengths[growth.follows[0]] // growth.follows[1]:
+            follows = growth.follows  # Most steps take such a cache as it is, with no copy.
+            if follows and (length != lengths[follows[0]] // follows[1] or cache.stride(3) != 1):
                 return False
         for a, b in self.equally_long:
             if lengths[a] != lengths[b]:

@@ -49,6 +49,13 @@ def extend(cache: Tensor, new: Tensor, kept: int | None = None) -> Tensor:
     return extended
 
 
+def growable(cache: Tensor) -> Tensor:
+    """Notes that a fresh copy is no branch, so that the first step already leaves it room."""
+    if is_eager() and type(cache) is Tensor and not needs_plain_torch():
+        vars(cache.untyped_storage())["_room_behind"] = {(0, cache.stride(), *cache.shape): 0}
+    return cache
+
+
 def keep_up(entries: Tensor, cache: Tensor, every: int) -> Tensor:
     """`entries` has one for `every` positions of `cache`, which has just been extended by one.
 
@@ -88,9 +95,10 @@ def lengthen(cache: Tensor, count: int, kept: int | None = None) -> Tensor:
         return cache.as_strided(shape, strides, start)
     # A branch or a reordered beam is likely to be copied again, so room would be wasted on it.
     capacity = needed if room is None else max(0 if kept else _MINIMUM_CAPACITY, 3 * needed // 2)
-    # Zeros, because pickling a cache writes out its whole buffer.
-    allocate = cache.new_empty if room is None else cache.new_zeros
-    extended = allocate([*shape[:axis], capacity, *shape[axis + 1 :]]).narrow(axis, 0, needed)
+    buffer = cache.new_empty([*shape[:axis], capacity, *shape[axis + 1 :]])
+    if capacity > needed:  # Pickling a cache writes out its whole buffer.
+        buffer.narrow(axis, needed, capacity - needed).zero_()
+    extended = buffer.narrow(axis, 0, needed)
     extended.narrow(axis, 0, used - dropped).copy_(cache.narrow(axis, dropped, used - dropped))
     claim = {(0, extended.stride(), *shape): capacity - needed}
     extended.untyped_storage().__dict__["_room_behind"] = claim

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._replay.cache import keep_up
+from .._support.torch_internals.modes import step_recorder
 from ..backends import calls, int8, native
 from .blocks import centre_count, recent_count
 
@@ -40,9 +41,12 @@ def summarized(keys: Tensor, real: Tensor | None, size: int, before: Tensor | No
     (batch, heads, length, _), centres = keys.shape, centre_count(size)
     slots = 1 << (centres - 1).bit_length()
     entry = -(-4 * slots * int8.channels(keys) // _LINE) * _LINE
-    if before is not None and before.shape == (batch, heads, (length - 1) // size, entry):
+    expected = batch, heads, (length - 1) // size, entry
+    if before is not None and before.shape == expected and before.stride(3) == 1:
         summaries, only_new = keep_up(before, keys, size), True
     else:
+        if recorder := step_recorder():
+            recorder.holds_up_to(0)  # Their number would be fixed.
         shape = batch, heads, length // size, entry
         summaries, only_new = keys.new_empty(shape, dtype=torch.uint8), False
     native.summarize_blocks(keys.transpose(1, 2), real, summaries, size, centres, only_new)

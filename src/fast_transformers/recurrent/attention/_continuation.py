@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._masks.resolving import Masks
-from ..._replay.cache import extend, last
+from ..._replay.cache import extend, growable, last
 from ..._support.values import can_read
 from ...attention.context import Context, Rotate, for_first_tokens
 from ...feature_maps.base import FeatureMap
@@ -182,7 +182,7 @@ class Continuation(Context):
             else:
                 y = y.take_along_dim(back, 1)
         if kept is not None:  # Copies, since views would keep the whole prompt alive.
-            cache = [last(x, kept).clone() for x in cache]
+            cache = [growable(last(x, kept).clone()) for x in cache]
         elif len(cache) == 2:
             cache = list(map(as_history, cache))
         self._front += cache
@@ -201,6 +201,8 @@ class Continuation(Context):
         if keys.shape[2] <= size * top or keys.requires_grad or not keys.numel():
             return None
         real = cache[2] if len(cache) == 3 else None
+        if real is not None and real.shape != (keys.shape[0], keys.shape[2]):
+            return None  # The attention refuses it.
         self._front.append(summarized(keys, real, size, before if self._is_step else None))
         return Summarized(size, top, self._front[-1])
 
@@ -208,7 +210,7 @@ class Continuation(Context):
         new, real = [k.transpose(1, 2), v.transpose(1, 2)], self._masks.key_mask
         if (cache := self._take(2)) is None:  # Copies, so that the caller may reuse its tensors.
             new += [] if real is None else [real]
-            return [x.clone(memory_format=torch.contiguous_format) for x in new]
+            return [growable(x.clone(memory_format=torch.contiguous_format)) for x in new]
         if is_cache(cache[0]):
             new = [cache_rows(x, old.dtype) for x, old in zip(new, cache, strict=True)]
         for old, x in zip(cache, new, strict=True):
