@@ -1,5 +1,6 @@
 """A Llama of transformers, run by llama.cpp as `make peers` built it for this machine."""
 
+import ctypes
 import sys
 import tempfile
 from collections.abc import Callable
@@ -29,20 +30,57 @@ def greedy_generator(model: Any, q8_0: bool = False) -> Generate:
 
 def stored_q8_0(name: str) -> Generate:
     """The same for a published model in Q8_0, which is converted only once."""
+    # On short texts its flash attention is the faster.
+    return _load(_q8_0_file(name), flash_attn=True)
+
+
+def steps_after(name: str, prompt: list[int], count: int) -> Callable[[], None]:
+    """`count` steps after a long prompt, where it is faster without its flash attention.
+
+    Reading the prompt takes it minutes, so its state is stored.
+    """
+    peer = _peer(_q8_0_file(name), n_ctx=len(prompt) + count, flash_attn=False)
+    import llama_cpp
+
+    tokens = (llama_cpp.llama_token * len(prompt))(*prompt)
+
+    def write(path: str) -> None:
+        peer.eval(prompt)
+        llama_cpp.llama_state_save_file(peer.ctx, path.encode(), tokens, len(prompt))
+
+    path, read = stored(f"{name}.{len(prompt)}.state", write), ctypes.c_size_t()
+    given = peer.ctx, path.encode(), tokens, len(prompt), ctypes.byref(read)
+    if not llama_cpp.llama_state_load_file(*given):
+        raise SystemExit(f"llama.cpp cannot read {path}. Delete it.")
+
+    def steps() -> None:
+        peer.n_tokens = len(prompt)  # `eval` drops whatever follows from the cache.
+        for token in prompt[:count]:
+            peer.eval([token])
+
+    return steps
+
+
+def _q8_0_file(name: str) -> str:
     sys.path.append(str(_BUILD))
 
     def write(path: str) -> None:
         _write_gguf(pretrained(name, "AutoModelForCausalLM"), path, q8_0=True)
 
-    # On short texts its flash attention is the faster.
-    return _load(stored(f"{name}.q8_0.gguf", write), flash_attn=True)
+    return stored(f"{name}.q8_0.gguf", write)
+
+
+def _peer(path: str, **options: Any) -> Any:
+    import llama_cpp
+
+    threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
+    return llama_cpp.Llama(path, use_mmap=False, verbose=False, **threads, **options)
 
 
 def _load(path: str, **options: Any) -> Generate:
     import llama_cpp
 
-    threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
-    peer = llama_cpp.Llama(path, n_ctx=1024, use_mmap=False, verbose=False, **threads, **options)
+    peer = _peer(path, n_ctx=1024, **options)
 
     def generate(prompt: list[int], count: int) -> list[int]:
         peer.reset()

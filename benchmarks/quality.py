@@ -8,6 +8,7 @@ import string
 import time
 from collections import Counter
 from collections.abc import Iterator
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def _smollm2(args: Any, **options: Any) -> tuple[LanguageModel, Any, Tensor]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     text = args.text.read_text(encoding="utf-8")[START : START + 100_000]
     tokens = torch.tensor(tokenizer.encode(text, verbose=False))
-    return LanguageModel.from_pretrained(SMOLLM2, **options), tokenizer, tokens
+    return LanguageModel.from_pretrained(args.model, **options), tokenizer, tokens
 
 
 def _label(name: str, options: dict[str, int]) -> str:
@@ -98,22 +99,53 @@ def _plot(points: list[Any], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def _keys_found(model: LanguageModel, tokenizer: Any, tokens: Tensor) -> str:
+    found = 0
+    for depth in range(10):
+        key = str(random.Random(depth).randrange(10_000, 100_000))
+        needle = tokenizer.encode(f"\nThe pass key is {key}. Remember it. {key} is the pass key.\n")
+        question = tokenizer.encode("\nWhat is the pass key? The pass key is")
+        hay = tokens[: 4096 - len(needle) - len(question)].tolist()
+        place = int(len(hay) * (depth + 0.5) / 10)
+        (answer,) = model.generate([hay[:place] + needle + hay[place:] + question], 8)
+        found += key in tokenizer.decode(answer)
+    return f"found at {found} of 10 depths"
+
+
 def pass_key(args: Any) -> Lines:
     model, tokenizer, tokens = _smollm2(args)
     for name in "full", "block-sparse":
         swap_attention(model, name)
-        found = 0
-        for depth in range(10):
-            key = str(random.Random(depth).randrange(10_000, 100_000))
-            needle = tokenizer.encode(
-                f"\nThe pass key is {key}. Remember it. {key} is the pass key.\n"
-            )
-            question = tokenizer.encode("\nWhat is the pass key? The pass key is")
-            hay = tokens[: 4096 - len(needle) - len(question)].tolist()
-            place = int(len(hay) * (depth + 0.5) / 10)
-            (answer,) = model.generate([hay[:place] + needle + hay[place:] + question], 8)
-            found += key in tokenizer.decode(answer)
-        yield [f"{name}, a pass key in 4,096 tokens", f"found at {found} of 10 depths"]
+        yield [f"{name}, a pass key in 4,096 tokens", _keys_found(model, tokenizer, tokens)]
+
+
+def int8_attention(args: Any) -> Lines:
+    """The weights are in int8 on both sides."""
+    model, tokenizer, tokens = _smollm2(args, quantize=True)
+    for name in "float", "int8":
+        quantize(model, attention=name == "int8")
+        perplexity = model.loss(tokens[None, :LENGTH]).exp()
+        yield [f"{name} attention, {LENGTH:,} tokens", f"perplexity {perplexity:.3f}"]
+        found = _keys_found(model, tokenizer, tokens)
+        yield [f"{name} attention, a pass key in 4,096 tokens", found]
+
+
+def int8_attention_encoder(args: Any) -> Lines:
+    """The cosine of each token's last state."""
+    name = "answerdotai/ModernBERT-base"
+    model, tokens = transformers.AutoModel.from_pretrained(name), _tokens(args, name, START, 4096)
+    accelerate(model)
+    states = {"float32": model(tokens[None])[0][0]}
+    for label, attention in ("quantize", False), ("attention=True", True):
+        quantize(model, attention=attention)
+        states[label] = model(tokens[None])[0][0]
+    for other, label in combinations(states, 2):
+        cosines = cosine_similarity(states[label], states[other])
+        yield [
+            f"ModernBERT, 4,096 tokens, {label} against {other}",
+            f"least cosine {cosines.min():.4f}, first percentile {cosines.quantile(0.01):.4f}, "
+            f"median {cosines.median():.4f}, mean {cosines.mean():.4f}",
+        ]
 
 
 def stream(args: Any) -> Lines:
@@ -268,6 +300,7 @@ def lora_training(args: Any) -> Lines:
 
 
 _INT8 = int8_language_model, int8_embeddings, int8_answers, int8_predictions
+_INT8 += int8_attention, int8_attention_encoder
 PARTS = {x.__name__: x for x in (types, pass_key, stream, *_INT8, lora_gradients, lora_training)}
 
 
@@ -276,6 +309,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help=f"UTF-8; it is read from character {START:,}")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--plot", type=Path, help="a file for perplexity against time")
+    parser.add_argument("--model", choices=[SMOLLM2, SMOLLM2_360M], default=SMOLLM2)
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     print_table("Quality", ("Work", "Result"), lambda name: list(PARTS[name](args)), args.only)

@@ -1,6 +1,8 @@
 // Sums of products of bytes in each lane, in every way that a processor may have.
 // A weight is stored plus 128. The other factor is signed, and each pair of neighbours in it has
 // |a| + |b| <= 127. `add` takes kLines vectors of weights, and four factors for each.
+// `add_four` is the bare sum of four unsigned bytes times four signed ones, for any bytes whose
+// products fit 16 bits in pairs.
 #pragma once
 
 #include "core/simd.h"
@@ -38,6 +40,10 @@ struct PlainDots {
 #endif
   }
 
+  static FT_INLINE Bits add_four(Bits sum, Bits unsigned_bytes, Bits signed_bytes) {
+    return sum + joined(pairs(unsigned_bytes, signed_bytes));
+  }
+
   // Writes behind a row, for each eight of its factors, minus what the offset adds to their
   // products.
   static void append_excess(int8_t* x, Index depth) {
@@ -61,13 +67,17 @@ struct FusedDots {
   static constexpr bool kKeepsOffset = true;  // Sums wrap around, so it can be taken off exactly.
   static constexpr int kLines = 1, kRows = 6;
 
-  static FT_INLINE Bits add(Bits sum, const Bits* stored, const int8_t* x, Index) {
+  static FT_INLINE Bits add_four(Bits sum, Bits unsigned_bytes, Bits signed_bytes) {
 #if defined(__AVX512F__)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(*stored), "v"(in_every_lane(x)));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
 #else
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(*stored), "x"(in_every_lane(x)));
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
 #endif
     return sum;
+  }
+
+  static FT_INLINE Bits add(Bits sum, const Bits* stored, const int8_t* x, Index) {
+    return add_four(sum, *stored, in_every_lane(x));
   }
 };
 #elif defined(__aarch64__)
@@ -81,11 +91,19 @@ struct FusedDots {
   static constexpr bool kKeepsOffset = false;
   static constexpr int kLines = 1, kRows = 5;
 
-  static FT_INLINE Bits add(Bits sum, const Bits* stored, const int8_t* x, Index) {
-    asm(FT_ALLOW_SDOT "sdot %0.4s, %1.16b, %2.16b"
-        : "+w"(sum)
-        : "w"(*stored ^ 0x80808080), "w"(in_every_lane(x)));
+  static FT_INLINE Bits add_signed(Bits sum, Bits a, Bits b) {
+    asm(FT_ALLOW_SDOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
     return sum;
+  }
+
+  // u s = (u - 128) s - (-128) s
+  static FT_INLINE Bits add_four(Bits sum, Bits unsigned_bytes, Bits signed_bytes) {
+    return add_signed(sum, unsigned_bytes ^ 0x80808080, signed_bytes) -
+           add_signed(Bits{}, Bits{} + 0x80808080, signed_bytes);
+  }
+
+  static FT_INLINE Bits add(Bits sum, const Bits* stored, const int8_t* x, Index) {
+    return add_signed(sum, *stored ^ 0x80808080, in_every_lane(x));
   }
 };
 #else

@@ -92,6 +92,11 @@ FT_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+// The same, all the way to the nearest cache.
+FT_INLINE void prefetch_near(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
 // Keeps the compiler from loading a vector again for each of its uses.
 FT_INLINE Vec in_register(Vec vector) {
 #if defined(__SSE2__)
@@ -183,9 +188,11 @@ FT_INLINE Ints nearest_integers(Vec vector) {
 #endif
 }
 
-// Of integers within +-127.
+// Of integers from -128 to 127.
 FT_INLINE Bytes low_bytes(Ints whole) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return (Bytes)_mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)whole);
+#elif defined(__AVX2__)
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)whole),
                                          _mm256_extracti128_si256((__m256i)whole, 1));
   return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));

@@ -46,6 +46,8 @@ class Upcoming {
     }
   }
 
+  bool is_empty() const { return !end_; }
+
   struct Lines {
     const uintptr_t* addresses;
     Index count;

@@ -122,20 +122,22 @@ class Choice {
     return call_.summaries.address(unit.n, unit.h / call_.group(), number);
   }
 
-  // Row b of `target`: a line of partial sums for block `first` + b. Later blocks are fetched.
-  template <bool Fetches>
-  FT_INLINE void multiply(const Unit& unit, const float* query, Index first, Index last,
+  // Row b of `target`: a line of partial sums for block `first` + b. The heads take turns to fetch
+  // the next blocks, so that memory stays busy.
+  FT_INLINE void multiply(const Unit& unit, int head, Index first, Index last,
                           Matrix target) const {
+    const float* query = queries_[head];
     constexpr int kVectors = kLine / kLanes;
     const char *entries[kAtOnce], *later[kAtOnce];
     for (int b = 0; b < kAtOnce; ++b) {
       entries[b] = entry(unit, std::min(first + b, last));
-      later[b] = Fetches ? entry(unit, std::min(first + kAtOnce + b, last)) : nullptr;
+      const bool fetches = b % int(unit.heads) == head;
+      later[b] = fetches ? entry(unit, std::min(first + kAtOnce + b, last)) : entries[b];
     }
     Vec sums[kAtOnce][kVectors] = {};
     for (Index i = 0; i < floats_; i += kLine) {
       FT_UNROLL for (int b = 0; b < kAtOnce; ++b) {
-        if (Fetches) __builtin_prefetch(later[b] + i * sizeof(float));
+        __builtin_prefetch(later[b] + i * sizeof(float));
         FT_UNROLL for (int v = 0; v < kVectors; ++v) {
           const Index at = i + v * kLanes;
           sums[b][v] += load(query + at) * load(entries[b] + at * sizeof(float));
@@ -185,9 +187,8 @@ class Choice {
     for (Index start = 0; start < ranked; start += kLine) {
       const Index count = std::min(kLine, ranked - start);
       for (Index b = 0; b < count; b += kAtOnce) {
-        multiply<true>(unit, queries_[0], 1 + start + b, ranked, lines_.from(b, 0));
-        for (Index i = 1; i < unit.heads; ++i) {
-          multiply<false>(unit, queries_[i], 1 + start + b, ranked, lines_.from(i * kLine + b, 0));
+        for (Index i = 0; i < unit.heads; ++i) {
+          multiply(unit, i, 1 + start + b, ranked, lines_.from(i * kLine + b, 0));
         }
       }
       for (Index i = 0; i < unit.heads; ++i) {

@@ -25,6 +25,8 @@ struct SoftmaxCall {
   Index threads;
   Index paired;  // Whether tiles are multiplied as pairs of bfloat16s. Only in a forward pass.
   Index on_matrix_unit;  // Whether a `MatrixUnit` multiplies those pairs.
+  Index int8;  // Whether both products are of bytes. `k` and `v` are then both floats or both kInt8.
+  Index fused_dots;  // Whether `FusedDots` multiplies those.
   )
 
   Index batch() const { return q.size[0]; }

@@ -15,11 +15,13 @@ bool keeps_remainders(const SoftmaxForward& call) { return call.paired && call.w
 class TiledAttention {
   struct Tile : QueryTile {
     Buffer sums, remainders;  // D x kTile
+    ByteQueries rounded;
     float peak[kTile], total[kTile];
     explicit Tile(const SoftmaxForward& call)
         : QueryTile(call),
           sums(whole_vectors(call.value_width()), kTile),
-          remainders(keeps_remainders(call) ? whole_vectors(call.value_width()) : 0, kTile) {}
+          remainders(keeps_remainders(call) ? whole_vectors(call.value_width()) : 0, kTile),
+          rounded(call) {}
   };
 
   const SoftmaxForward& call_;
@@ -28,6 +30,7 @@ class TiledAttention {
   Buffer value_columns_;  // For the matrix unit, which cannot read a factor transposed.
   Scores scores_;
   std::optional<MatrixUnit> unit_;
+  std::optional<ByteProducts> bytes_;
 
   // Turns scores into exp(score - peak), and gives the factor by which earlier sums shrink.
   template <int Vectors>
@@ -74,6 +77,7 @@ class TiledAttention {
   }
 
   FT_INLINE void add_values(Matrix sums, Matrix weights, const Patch& patch, const float* shrink) {
+    if (bytes_) return bytes_->add_lanes(sums, weights, patch, shrink);
     const Index per_row = call_.paired ? 2 : 1;
     if (call_.paired) pair_rows(weights, patch.keys, patch.lanes);
     const Index first = patch.key / per_row;
@@ -88,7 +92,10 @@ class TiledAttention {
   }
 
   void absorb(Tile& tile, const KeyTile& keys, const Patch& patch, const Dropout& dropout) {
-    if (!scores_.compute(tile, keys, key_rows_, patch)) return;
+    const auto in_bytes = [&] { bytes_->score_lanes(scores_, tile.rounded, patch); };
+    const bool is_allowed = bytes_ ? scores_.compute_by(in_bytes, tile, keys, patch)
+                                   : scores_.compute(tile, keys, key_rows_, patch);
+    if (!is_allowed) return;
     float shrink[kTile];
     const Index end = patch.lane + patch.lanes;
     Index lane = patch.lane;
@@ -117,19 +124,26 @@ class TiledAttention {
         value_columns_(call.on_matrix_unit ? whole_vectors(call.value_width()) : 0, kTile / 2),
         scores_(call) {
     if (call.on_matrix_unit) unit_.emplace();
+    if (call.int8) bytes_.emplace(call);
   }
 
   void run(const QueryBlock& block, const QueryBlock* next, RunningSums* running) {
     const Dropout dropout(call_, block.n, block.h);
+    if (bytes_) bytes_->find_centre(block);
     const auto open = [&](Tile& tile, Index number) {
       tile.read(call_, block, number, key_rows_);
+      if (bytes_) {
+        bytes_->round(tile.rounded, key_rows_, tile.count);
+        bytes_->transpose(tile.rounded, tile.count);
+      }
       fill(tile.sums, call_.value_width(), tile.count, [](Index, Index) { return Vec{}; });
       tile.remainders.clear();
       std::fill_n(tile.peak, kTile, -kInfinity);
       std::fill_n(tile.total, kTile, 0.f);
     };
     const auto meet = [&](const KeyTile& keys, Tile* tile, const Tile* end) {
-      keys.read(key_rows_, value_rows_, kNan);  // Only allowed scores keep the NaN.
+      // Only allowed scores keep the NaN.
+      bytes_ ? bytes_->read_for_lanes(keys) : keys.read(key_rows_, value_rows_, kNan);
       if (call_.paired) pair_rows(value_rows_, keys.count, call_.value_width());
       if (unit_)
         transpose(value_columns_, value_rows_, ceil_div(keys.count, 2), call_.value_width());

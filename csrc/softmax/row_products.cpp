@@ -97,16 +97,28 @@ class Lookahead {
   static constexpr Index kStreams = 4;  // Memory delivers several faster than one.
   const char* const* rows_;
   Index row_ = 0, apart_, last_, bytes_, price_, credit_ = 0;
+  uintptr_t run_, run_end_;
 
  public:
   // One row for each `price` units of work.
   Lookahead(const TileRows& next, Index price)
       : rows_(next.rows),
-        apart_(next.bytes_to_prefetch() ? ceil_div(next.count, kStreams) : 0),
+        apart_(next.bytes_to_prefetch() && !next.run_bytes ? ceil_div(next.count, kStreams) : 0),
         last_(next.count - 1),
         bytes_(next.bytes_to_prefetch()),
-        price_(price) {}
+        price_(price),
+        run_(next.run_bytes ? reinterpret_cast<uintptr_t>(next.rows[0]) : 0),
+        run_end_(run_ + next.run_bytes) {}
 
+  // Rows that lie end to end are asked for in order, as many bytes as have just been read.
+  template <int Bytes>
+  FT_INLINE void follow() {
+    if (run_ >= run_end_) return;
+    FT_UNROLL for (int i = 0; i < Bytes; i += kLine) prefetch_near(run_ + i);
+    run_ += Bytes;
+  }
+
+  // Any others, a row at a time.
   FT_INLINE void advance(Index work) {
     for (credit_ += work; row_ < kStreams * apart_ && credit_ >= price_;
          credit_ -= price_, ++row_) {
@@ -133,6 +145,7 @@ __attribute__((noinline, flatten)) void score_bundle(ScoreRow* scores, Matrix qu
     // One part after the other, since 16 registers do not hold both.
     FT_UNROLL for (int part = 0; part < Format::kStep; ++part) {
       for (Index column = 0; column < width; column += Format::kStep * kLanes) {
+        ahead.follow<kKeys * kLanes * Format::kBytes>();
         add_products<Queries, kKeys>(
             [&](int i) { return load(queries[i] + column + part * kLanes); },
             [&](int key) {
@@ -164,6 +177,7 @@ __attribute__((noinline, flatten)) void add_bundle(Matrix target, const ScoreRow
       Vec sums[Queries][kVectors] = {};
       for (Index j = begin; j < end; ++j) {
         const char* row = values.rows[j] + column * Format::kBytes;
+        ahead.follow<kVectors * kLanes * Format::kBytes>();
         add_products<Queries, kVectors>([&](int i) { return splat(weights[i][j]); },
                                         [&](int v) { return Format::read(row, v); },
                                         [&](int i, int v) -> Vec& { return sums[i][v]; });
@@ -217,6 +231,7 @@ TileRows::TileRows(const Tensor& tensor)
 }
 
 void TileRows::locate(const KeyTile& keys) {
+  run_bytes = 0;
   if (!(count = keys.count)) return;
   const Rows source = keys.rows_of(tensor_);
   if (keys.block().owners) {
@@ -227,6 +242,7 @@ void TileRows::locate(const KeyTile& keys) {
   } else if (keys.is_consecutive(0, count)) {
     typedef uintptr_t Four __attribute__((vector_size(4 * sizeof(uintptr_t))));
     const uintptr_t step = source.row_bytes;
+    if (tensor_.stride[1] == tensor_.size[3] && tensor_.stride[3] == 1) run_bytes = count * step;
     Four addresses = Four{0, 1, 2, 3} * step + uintptr_t(source.address(keys.positions[0]));
     FT_UNROLL for (Index j = 0; j < kTile; j += 4, addresses += 4 * step) {
       std::memcpy(rows + j, &addresses, sizeof addresses);

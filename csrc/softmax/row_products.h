@@ -19,6 +19,7 @@ class TileRows {
   const Format format;
   const Index width;
   Index count = 0;
+  Index run_bytes = 0;      // Of all located rows, if they lie end to end.
   const char* rows[kTile];  // Beyond `count`, up to whole groups, the first one again.
 
   explicit TileRows(const Tensor& tensor);

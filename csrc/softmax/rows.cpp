@@ -17,6 +17,7 @@ RowAttention::RowAttention(const SoftmaxForward& call, Index rows)
     : call_(call),
       keys_(call.k),
       values_(call.v),
+      rounded_(call),
       memory_(whole_bundles(rows) + 2, state_width(call) + call.width()),
       total_at_(whole_vectors(call.value_width())),
       peak_at_(total_at_ + kLanes),
@@ -25,6 +26,7 @@ RowAttention::RowAttention(const SoftmaxForward& call, Index rows)
       spare_row_(memory_[0]),
       zeros_(memory_[1]) {
   memory_.clear();
+  if (call.int8) bytes_.emplace(call);
 }
 
 void RowAttention::open(const QueryBlock& block, Index heads, Index first, Index count) {
@@ -32,13 +34,14 @@ void RowAttention::open(const QueryBlock& block, Index heads, Index first, Index
   const float scale = call_.scale;
   for (Index row = 0; row < count; ++row) {
     const Index position = block.position((first + row) / heads);
-    heads_[row] = block.h + (first + row) % heads;
+    heads_[row] = block.heads ? block.heads[row] : block.h + (first + row) % heads;
     places_.place(row, call_, position, block.sequence);
     float* query = queries_[row];
     Rows::of_head(call_.q, n_, heads_[row]).read(position, query);
     for (Index e = 0; e < call_.width(); e += kLanes) store(query + e, load(query + e) * scale);
-    keys_.to_own_order(query);
+    if (!bytes_) keys_.to_own_order(query);
   }
+  if (bytes_) bytes_->find_centre(block), bytes_->round(rounded_, queries_, count);
   reset();
 }
 
@@ -134,10 +137,31 @@ FT_INLINE void RowAttention::exponentiate(Index row, const KeyTile& keys) {
   }
 }
 
+FT_INLINE bool RowAttention::is_within_reach(const KeyTile& keys) const {
+  return keys.ascending && places_.first[count_ - 1] <= keys.positions[0] &&
+         keys.positions[keys.count - 1] <= places_.last[0];
+}
+
+void RowAttention::meet_in_bytes(KeyTile keys, bool plain) {
+  for (keys.next(); keys.count;) {
+    KeyTile following = keys;
+    following.next();
+    if (!call_.mask || read_mask(keys)) {
+      bytes_->read_for_rows(keys, following);
+      bytes_->score_rows(scores_, rounded_, count_);
+      if (!plain || !is_within_reach(keys)) apply_rule(keys);
+      for (Index row = 0; row < count_; ++row) exponentiate(row, keys);
+      bytes_->add_rows(state_, scores_, count_);
+    }
+    keys = following;
+  }
+}
+
 // The values are fetched while the keys are used, and the next keys while the values are.
 void RowAttention::meet(KeyTile keys) {
   const bool plain =
       !call_.mask && !call_.softcap && !call_.distance_bias && !ScoreRule::has_biases(call_);
+  if (bytes_) return meet_in_bytes(keys, plain);
   const auto advance = [&] {
     while (keys.next() && call_.mask && !read_mask(keys)) {
     }
@@ -149,8 +173,7 @@ void RowAttention::meet(KeyTile keys) {
     score_rows(scores_, queries_, count_, keys_, values_);
     keys_.scale(scores_, count_);
     values_.prepare(keys);
-    const bool within_reach = keys.ascending && places_.first[count_ - 1] <= keys.positions[0] &&
-                              keys.positions[keys.count - 1] <= places_.last[0];
+    const bool within_reach = is_within_reach(keys);
     if (!plain || !within_reach) apply_rule(keys);
     if (call_.mask || !within_reach) hide_values(keys);
     for (Index row = 0; row < count_; ++row) exponentiate(row, keys);
@@ -177,7 +200,7 @@ void RowAttention::merge(Matrix saved) {
 void RowAttention::close(RunningSums* running) {
   for (Index row = 0; row < count_; ++row) {
     float* sums = state_[row];
-    values_.to_natural_order(sums);
+    if (!bytes_) values_.to_natural_order(sums);
     const float total = sum(load(sums + total_at_));
     if (running) {
       running->add(places_.positions + row, 1, state_.from(row, 0), sums + peak_at_, &total);
@@ -200,7 +223,8 @@ void decode(const SoftmaxForward& call, const Tensor* owners) {
   QueryBlock all_queries{0, 0, call.length(), call.sequence(0), 0};
   all_queries.owners = owners;
   const Span keys = all_queries.reach(call);
-  const Index pieces = std::clamp<Index>(keys.size() / kShortestPiece, 1, kMostPieces);
+  const Index shortest = call.int8 ? 4 * kShortestPiece : kShortestPiece;  // As many bytes.
+  const Index pieces = std::clamp<Index>(keys.size() / shortest, 1, kMostPieces);
   const Index piece_size = ceil_div(keys.size(), pieces * kTile) * kTile;
   const Index shared_units = pieces > 1 ? units : 0;
   const Buffer saved(shared_units * pieces * unit_rows, RowAttention::state_width(call));

@@ -1,7 +1,9 @@
 // Softmax attention for queries that are too few to fill a vector.
 #pragma once
 
-#include "softmax/row_products.h"
+#include <optional>
+
+#include "softmax/bytes.h"
 #include "softmax/running.h"
 
 // Up to this many queries are faster as rows than as lanes.
@@ -33,6 +35,8 @@ class RowAttention {
  private:
   const SoftmaxForward& call_;
   TileRows keys_, values_;
+  std::optional<ByteProducts> bytes_;
+  ByteQueries rounded_;
   Buffer memory_;
   // A row of the state is its sums, a vector of partial totals and a vector of its peak.
   const Index total_at_, peak_at_;
@@ -44,6 +48,8 @@ class RowAttention {
   alignas(64) ScoreRow scores_[kMostRows], bias_[kMostRows];
 
   bool read_mask(const KeyTile& keys);
+  bool is_within_reach(const KeyTile& keys) const;
+  void meet_in_bytes(KeyTile keys, bool plain);
   void apply_rule(const KeyTile& keys);
   void hide_values(const KeyTile& keys);
   Vec raise_peak(Index row, Vec peak);

@@ -47,24 +47,26 @@ void Scores::add_distance_bias(const QueryTile& queries, const KeyTile& keys, co
   float line[2 * kTile];
   const Index last = patch.keys - 1;
   for (Index i = 0; i < last + patch.lanes; ++i) line[i] = bias.between(*query + i, key[last]);
-  fill(own, patch.keys, patch.lanes, [own, run = line + last](Index j, Index i) {
-    return load(own[j] + i) + load(run + i - j);
-  });
+  fill(own, patch.keys, patch.lanes,
+       [own, run = line + last](Index j, Index i) { return load(own[j] + i) + load(run + i - j); });
 }
 
 bool Scores::compute(const QueryTile& queries, const KeyTile& keys, Matrix key_rows,
                      const Patch& patch, Matrix cap_slopes) {
-  const unsigned flags = call_.mask ? read_mask(queries, keys, patch) : +MaskSummary::kAllows;
-  if (!(flags & MaskSummary::kAllows)) return false;
   const float scale = call_.scale;
-  const Matrix own = from(0, patch.lane);
-  const Product product{own,
+  const Product product{from(0, patch.lane),
                         call_.paired ? Onto{Onto::kOverwriteScaled, &scale} : kOverwrite,
                         plain(key_rows.from(patch.key, 0)).in_pairs(call_.paired),
                         queries.transposed.from(0, patch.lane),
                         {patch.keys, patch.lanes, call_.depth()}};
-  call_.on_matrix_unit ? MatrixUnit::multiply(product) : multiply(product);
+  return compute_by(
+      [&] { call_.on_matrix_unit ? MatrixUnit::multiply(product) : multiply(product); }, queries,
+      keys, patch, cap_slopes);
+}
 
+void Scores::apply_rule(const QueryTile& queries, const KeyTile& keys, const Patch& patch,
+                        unsigned flags, Matrix cap_slopes) {
+  const Matrix own = from(0, patch.lane);
   const ScoreRule rule(call_, keys.block().h);
   if (call_.softcap) {
     fill(own, patch.keys, patch.lanes,
@@ -77,7 +79,7 @@ bool Scores::compute(const QueryTile& queries, const KeyTile& keys, Matrix key_r
   if (call_.distance_bias) add_distance_bias(queries, keys, patch);
 
   const bool masked = flags & MaskSummary::kAlters, biased = ScoreRule::has_biases(call_);
-  if (!masked && !biased && !patch.ragged) return true;
+  if (!masked && !biased && !patch.ragged) return;
   const Matrix scores = *this, bias = bias_;
   for (Index lane = patch.lane; lane < patch.lane + patch.lanes; lane += kLanes) {
     const PlaceVector query = PlaceVector::across(queries, lane);
@@ -89,5 +91,4 @@ bool Scores::compute(const QueryTile& queries, const KeyTile& keys, Matrix key_r
       store(scores[j] + lane, rule.within_reach(score, query, key));
     }
   }
-  return true;
 }

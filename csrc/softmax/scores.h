@@ -97,6 +97,8 @@ class Scores : public Buffer {
   Buffer mask_rows_, bias_;
 
   unsigned read_mask(const QueryTile& queries, const KeyTile& keys, const Patch& patch);
+  void apply_rule(const QueryTile& queries, const KeyTile& keys, const Patch& patch, unsigned flags,
+                  Matrix cap_slopes);
   void add_distance_bias(const QueryTile& queries, const KeyTile& keys, const Patch& patch);
 
  public:
@@ -105,4 +107,14 @@ class Scores : public Buffer {
   // Under a softcap, `cap_slopes` gets its derivative in the same places, if it has memory.
   bool compute(const QueryTile& queries, const KeyTile& keys, Matrix key_rows, const Patch& patch,
                Matrix cap_slopes = {});
+  // The same, where multiply() puts the scaled products in those places.
+  template <class Multiply>
+  bool compute_by(Multiply multiply, const QueryTile& queries, const KeyTile& keys,
+                  const Patch& patch, Matrix cap_slopes = {}) {
+    const unsigned flags = call_.mask ? read_mask(queries, keys, patch) : +MaskSummary::kAllows;
+    if (!(flags & MaskSummary::kAllows)) return false;
+    multiply();
+    apply_rule(queries, keys, patch, flags, cap_slopes);
+    return true;
+  }
 };

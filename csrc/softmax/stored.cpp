@@ -1,5 +1,6 @@
 // Softmax attention over the keys and values that a decoder has stored, after adding some to them.
 #include "core/runtime.h"
+#include "int8/rows.h"
 #include "softmax/rows.h"
 
 namespace {
@@ -9,7 +10,7 @@ namespace {
 // have several neighbouring samples for each of the store's.
 struct StoredCall : SoftmaxForward {
   FT_MORE_FIELDS(SoftmaxForward,
-  Tensor store;  // (N,S,heads,E), with contiguous rows. The new tokens go to its last positions.
+  Tensor store;  // (N,S,heads,E), with contiguous rows, or kInt8. The new tokens go to its end.
   Index first_head, stored_heads;  // So many heads of `store` are the keys, and as many the values.
   Tensor owners;  // See `QueryBlock`.
   )
@@ -25,12 +26,17 @@ void append(const StoredCall& call, const SoftmaxCall& whole, Index start) {
   const Index bytes = call.width() * call.k.element_size(), count = call.keys();
   const double work = double(call.batch()) * call.key_heads() * count * bytes;
   run_tasks(call.batch(), threads_for(work, call.threads), [&] {
-    return [&](Index n) {
+    return [&, scratch = Buffer(call.int8 ? 2 : 0, call.width())](Index n) {
+      const auto put = [&](const Tensor& target, const Tensor& source, Index j, Index h) {
+        char* row = target.address(n, start + j, h);
+        if (!call.int8) return void(std::memcpy(row, source.address(n, j, h), bytes));
+        Rows::of_head(source, n, h).read(j, scratch[0]);
+        int8_t* rounded = reinterpret_cast<int8_t*>(scratch[1]);
+        store(row + call.width(), round_row(scratch[0], call.width(), rounded).scale);
+        std::memcpy(row, rounded, call.width());
+      };
       for (Index h = 0; h < call.key_heads(); ++h) {
-        for (Index j = 0; j < count; ++j) {
-          std::memcpy(whole.k.address(n, start + j, h), call.k.address(n, j, h), bytes);
-          std::memcpy(whole.v.address(n, start + j, h), call.v.address(n, j, h), bytes);
-        }
+        for (Index j = 0; j < count; ++j) put(whole.k, call.k, j, h), put(whole.v, call.v, j, h);
       }
     };
   });

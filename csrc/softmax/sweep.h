@@ -34,7 +34,8 @@ void for_all_blocks(const SoftmaxCall& call, MakeWorker make_worker) {
   const Index heads = call.batch() * call.heads(), threads = threads_for(call.work(), call.threads);
   if (!heads || !call.length()) return;
   const Index wanted = kTasksPerThread * threads;
-  const Schedule schedule(call, kLargestBlock, threads == 1 ? 1 : ceil_div(wanted, heads));
+  const Index largest = call.int8 ? 4 * kLargestBlock : kLargestBlock;  // Rounding outlasts a copy.
+  const Schedule schedule(call, largest, threads == 1 ? 1 : ceil_div(wanted, heads));
   const bool in_runs = !call.indices && schedule.blocks() == 1;
   const Index run = in_runs ? std::clamp<Index>(heads / (2 * wanted), 1, kLongestRun) : 1;
   run_tasks(ceil_div(heads, run) * schedule.parts(), threads, [&] {

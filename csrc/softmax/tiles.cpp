@@ -99,10 +99,34 @@ KeyTile::KeyTile(const SoftmaxCall& call, const QueryBlock& block)
     : call_(&call), block_(&block), ascending(!block.listed) {
   if (ascending) {
     const Span keys = block.reach(call);
-    cursor_ = keys.first, end_ = keys.last + 1;
+    cursor_ = keys.size() ? start_of_tile(keys.first) : keys.first, end_ = keys.last + 1;
   } else if (block.group >= 0) {
     end_ = call.indices.size[3];
   }
+}
+
+KeyTile::KeyTile(const SoftmaxCall& call, const QueryBlock& block, Span keys)
+    : call_(&call), block_(&block), cursor_(keys.first), end_(keys.last + 1), ascending(true) {
+  if (!call.int8 || !keys.size()) return;
+  cursor_ = start_of_tile(cursor_);
+  if (keys.last < block.reach(call).last) end_ = start_of_tile(end_);
+}
+
+// In bytes, the weights of a tile share a scale. So tiles are counted from the first real key of
+// the sequence, and neither padding nor the way in which work is cut changes a result.
+Index KeyTile::start_of_tile(Index position) const {
+  if (!call_->int8) return position;
+  const Tensor& real = call_->key_mask;
+  Index j = block_->sequence.first, before = 0;
+  if (!real) return position - (position - j) % kTile;
+  for (; real.stride[1] == 1 && j + 8 <= position; j += 8) {
+    before += load<uint64_t>(&real.at<char>(block_->n, j)) * 0x0101010101010101 >> 56;
+  }
+  for (; j < position; ++j) before += real.allows(block_->n, j);
+  for (before %= kTile; before && position > block_->sequence.first;) {
+    before -= real.allows(block_->n, --position);
+  }
+  return position;
 }
 
 // Eight keys at a time, where their flags are adjacent.
@@ -152,6 +176,7 @@ bool KeyTile::next() {
            MaskSummary::kAlters;
   };
   do {
+    if (cursor_ >= end_ && later_ != no_later_) cursor_ = later_->first, end_ = later_++->last + 1;
     if (!ascending || !take_run()) take_one_by_one();
   } while (count && block.summary && is_hidden());
   return count;

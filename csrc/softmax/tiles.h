@@ -19,6 +19,7 @@ struct QueryBlock {
   // Int64 (N,K), for `decode` alone: the sample that holds each of the first K keys and values.
   // Beams share a past in this way.
   const Tensor* owners = nullptr;
+  const Index* heads = nullptr;  // For a `RowAttention`, if they are not those from h on.
 
   Index position(Index i) const { return listed ? listed[i] : start + i; }
   // For consecutive queries: from the first key of the first to the last key of the last.
@@ -59,7 +60,9 @@ class KeyTile {
   const SoftmaxCall* call_;
   const QueryBlock* block_;
   Index cursor_ = 0, end_ = 0;
+  const Span *later_ = nullptr, *no_later_ = nullptr;
 
+  Index start_of_tile(Index position) const;
   void skip_padding();
   bool take_run();
   void take_one_by_one();
@@ -72,8 +75,10 @@ class KeyTile {
 
   KeyTile(const SoftmaxCall& call, const QueryBlock& block);
   // Only these keys, for consecutive queries.
-  KeyTile(const SoftmaxCall& call, const QueryBlock& block, Span keys)
-      : call_(&call), block_(&block), cursor_(keys.first), end_(keys.last + 1), ascending(true) {}
+  KeyTile(const SoftmaxCall& call, const QueryBlock& block, Span keys);
+  // Likewise for ascending spans, each of which ends in a real key.
+  KeyTile(const SoftmaxCall& call, const QueryBlock& block, const Span* begin, const Span* end)
+      : call_(&call), block_(&block), later_(begin), no_later_(end), ascending(true) {}
 
   bool next();
   const QueryBlock& block() const { return *block_; }
@@ -180,7 +185,7 @@ struct QueryTile : Places {
       const int32_t* low = std::lower_bound(begin, end, first[lane]);
       const int32_t* high = std::upper_bound(low, end, last[final]);
       if (low == high) continue;
-      low -= (low - begin) % 2;  // Values may be held in pairs.
+      low -= (low - begin) % 4;  // Values may be held in pairs or in fours.
       const bool ragged = first[final] > low[0] || high[-1] > last[lane];
       visit(Patch{lane, whole_vectors(lanes), low - begin, high - low, ragged});
     }

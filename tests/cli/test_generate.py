@@ -5,11 +5,12 @@ import sys
 
 import pytest
 import torch
-from models.helpers import encoder
+from models.helpers import encoder, small_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from fast_transformers.cli import main
+from fast_transformers._support.int8_mark import is_marked
+from fast_transformers.cli import _model, main
 from fast_transformers.cli._tokenizer import PublishedTokenizer
 from fast_transformers.models import LanguageModel, PromptCache
 
@@ -167,3 +168,10 @@ def test_perplexity_predicts_each_token_once_with_each_type(tmp_path, capsys):
     assert main([*command, "--attention", "ful"]) == 2
     assert main(["chat", str(tmp_path / "model")]) == 1
     assert "no chat template" in capsys.readouterr().err
+
+
+def test_quantize_attention_reaches_the_model(tmp_path, tokenizer, monkeypatch):
+    small_model(["full"]).save_pretrained(tmp_path)
+    monkeypatch.setattr(_model, "find_tokenizer", lambda *_: tokenizer)
+    model, _ = _model.load(str(tmp_path), None, "cpu", False, quantize_attention=True)
+    assert is_marked(model) and is_marked(model.encoder.layers[0].attention.inner_attention)

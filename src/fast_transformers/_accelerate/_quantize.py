@@ -6,12 +6,13 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from .._layers.quantizing import Report, quantize_layers
+from .._layers.quantizing import Report, named_modules, quantize_layers
 from .._support import memory, resident
 from .._support.options import check_is_module, flag
 from . import _adapters, _saves  # noqa: F401 (importing them has other libraries know int8)
 from ._choice import route_model
 from ._handle import Acceleration
+from .int8_attention import mark_attention
 from .routes.route import Route, stacked
 
 
@@ -47,7 +48,10 @@ class Quantization(Acceleration):
 
 
 def quantize(
-    model: nn.Module, skip_padding: bool = False, exclude: Iterable[str] = ()
+    model: nn.Module,
+    skip_padding: bool = False,
+    exclude: Iterable[str] = (),
+    attention: bool = False,
 ) -> Quantization:
     """Store a model's Linears and large Embeddings in int8, in place, and `accelerate` the rest.
 
@@ -59,14 +63,18 @@ def quantize(
         skip_padding: As for `accelerate`.
         exclude: Modules that stay in floats, with all that is in them. These are names from
             `model.named_modules()`, and may have wildcards: "lm_head", "*.layers.0.*".
+        attention: In inference, softmax attention multiplies in int8 too, and caches hold bytes.
 
     Returns:
         A handle. Printing it shows what was quantised, the memory saved, and what was left and why.
     """
     check_is_module(model)
     skip_padding, patterns = flag("skip_padding", skip_padding), _patterns(exclude)
+    attention = flag("attention", attention)
     with _without_routes(model):
         report = quantize_layers(model, patterns)
+        if attention:
+            mark_attention(model, named_modules(model, patterns))
     for module in model.modules():
         if vars(module).get("save_pretrained") is _refuse_to_save:
             del vars(module)["save_pretrained"]

@@ -23,18 +23,31 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .._layers.quantized import hold, quantized_class
 from .._layers.quantized_weight import Int8Weight
 from .._layers.quantizing import quantized_layers
+from .._support.int8_mark import is_marked
 from ._choice import route_model
 from ._handle import Acceleration
 from ._saves import int8_weights, refuse_to_save
+from .int8_attention import mark_attention
 
 METHOD = "fast-transformers"
 
 
 @register_quantization_config(METHOD)
 class Int8Config(QuantizationConfigMixin):
-    """`sizes` lists each (outputs, inputs) that occurs. Packed bytes are padded, and hide them."""
+    """`sizes` lists each (outputs, inputs) that occurs. Packed bytes are padded, and hide them.
 
-    def __init__(self, sizes: Iterable[Iterable[int]], quant_method: Any = METHOD) -> None:
+    `attention` is that of `quantize`, and `float_attention` names the modules that it left out.
+    """
+
+    def __init__(
+        self,
+        sizes: Iterable[Iterable[int]],
+        quant_method: Any = METHOD,
+        attention: bool = False,
+        float_attention: Iterable[str] = (),
+    ) -> None:
+        if attention:
+            self.attention, self.float_attention = True, list(float_attention)
         self.quant_method, self.sizes = quant_method, sorted(map(list, set(map(tuple, sizes))))
 
 
@@ -70,6 +83,9 @@ class Int8Quantizer(HfQuantizer):
         for layer in model.modules():
             vars(layer).pop("register_parameter", None)
         del model.hf_quantizer, model.quantization_method, model.is_quantized
+        if getattr(config := self.quantization_config, "attention", False):
+            named = _by_path_in_base(model)
+            mark_attention(model, (x for path, x in named if path in config.float_attention))
         _describe(model)
         if quantized_layers(model):
             route_model(model, Acceleration(type(model).__name__), skip_padding=False)
@@ -91,6 +107,11 @@ def _receive(layer: Any, path: str, form: Any, name: str, value: Tensor | None) 
     nn.Module.register_parameter(layer, name, value)  # type: ignore[arg-type]
 
 
+def _by_path_in_base(model: Any) -> Iterable[tuple[str, nn.Module]]:
+    """Under names that stay the same with another head."""
+    return model.base_model.named_modules()  # type: ignore[no-any-return]
+
+
 def _describe(model: Any) -> None:
     """Makes its config say what it holds now. Models may share a config, and change."""
     given = getattr(model.config, "quantization_config", None)
@@ -98,7 +119,9 @@ def _describe(model: Any) -> None:
     if weights := int8_weights(model):
         if method not in (None, METHOD):
             refuse_to_save(next(iter(weights)), f"the config has room for {method} alone")
-        model.config.quantization_config = Int8Config(x.sizes for x in weights.values()).to_dict()
+        left = [path for path, x in _by_path_in_base(model) if not is_marked(x)]
+        sizes, attention = (x.sizes for x in weights.values()), any(map(is_marked, model.modules()))
+        model.config.quantization_config = Int8Config(sizes, METHOD, attention, left).to_dict()
     elif method == METHOD:
         del model.config.quantization_config
 

@@ -36,7 +36,7 @@ def quantize_layers(model: nn.Module, exclude: Iterable[str] = ()) -> Report:
     """A layer stays the same object, so its hooks and all references to it stay too."""
     report = Report()
     kept = dict(_loaded_in_floats(model))
-    excluded = dict.fromkeys(_named(model, exclude), "it is excluded")
+    excluded = dict.fromkeys(named_modules(model, exclude), "it is excluded")
     for layer in filter(quantized_class, kept):
         layer.register_load_state_dict_pre_hook(_floats_for_bytes)
     kept |= excluded
@@ -63,7 +63,7 @@ def quantized_layers(model: nn.Module) -> list[Quantized]:
     return [x for x in model.modules() if isinstance(x, Quantized)]
 
 
-def _named(model: nn.Module, patterns: Iterable[str]) -> Iterator[nn.Module]:
+def named_modules(model: nn.Module, patterns: Iterable[str]) -> Iterator[nn.Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
     for pattern in patterns:
         found = [x for name, x in modules.items() if fnmatchcase(name, pattern)]

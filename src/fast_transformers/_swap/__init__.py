@@ -7,6 +7,7 @@ from torch import nn
 
 from .._layers.blocks import Stack
 from .._layers.projections import Projections, check_can_be_causal
+from .._support.int8_mark import is_marked, set_mark
 from .._support.options import check_is_module
 from ..models import LanguageModel
 from ._choosing import by_default, by_index, keep_windows, self_attentions
@@ -44,6 +45,7 @@ def swap_attention(
     for layer in built.keys() & (needs_flag | _in_causal_order(model, found)):
         check_can_be_causal(built[layer])
     for layer, attention in built.items():
+        set_mark(attention, is_marked(layer.inner_attention))
         layer.inner_attention = attention
         layer.causal = layer.causal or layer in needs_flag
     return model

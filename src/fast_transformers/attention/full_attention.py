@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._layers.dense import is_plain_dropout
 from .._masks.objects import MaskLike
+from .._support.int8_mark import attends_in_int8
 from .._support.options import whole_number
 from ..events import AttentionEvent, EventDispatcher
 from ..functional.checks import accumulation_dtype, fold_scale
@@ -57,6 +58,8 @@ class ExactSoftmax(SoftmaxAttention):
             self.event_dispatcher._wants(AttentionEvent, self) or not is_plain_dropout(self.dropout)
         ):
             options["reweigh"] = self._drop_and_show
+        elif attends_in_int8(self, q, k, v, options.get("sinks"), options.get("distance_bias")):
+            options["int8"] = True
         return context.softmax_attention(
             q, k, v, scale=self._temperature(q), dropout=self._dropout_rate, **options
         )

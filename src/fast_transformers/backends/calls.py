@@ -112,6 +112,9 @@ class Softmax(NamedTuple):
     # A hint that a backward pass will follow on a CPU in half precision. The native one needs the
     # output before rounding, and without it runs the forward pass again.
     keep_wide: bool = False
+    # Both products are of bytes, as portable/_int8_softmax.py rounds them. There is no backward
+    # pass. On any back end, k and v may then both be int8 rows of a cache.
+    int8: bool = False
 
     def validate(self) -> None:
         check_boundaries(self.cu_seqlens, self.q.shape[1])
@@ -132,6 +135,8 @@ class Softmax(NamedTuple):
             needs.add("dropout")
         if self.return_lse:
             needs.add("return_lse")
+        if self.int8:
+            needs.add("int8")
         return needs
 
     @property

@@ -220,7 +220,12 @@ def cache_rows(x: Tensor, dtype: torch.dtype = torch.int8) -> Tensor:
     return torch.cat([whole.to(dtype), scales.contiguous().view(dtype)], -1)
 
 
-def cache_values(rows: Tensor, dtype: torch.dtype) -> Tensor:
+def cache_parts(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The whole numbers of a cache, and their scales (..., 1)."""
     width = channels(rows)
     scales = rows[..., width:].clone(memory_format=torch.contiguous_format).view(torch.float32)
-    return (rows[..., :width] * scales).to(dtype)
+    return rows[..., :width], scales
+
+
+def cache_values(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.mul(*cache_parts(rows)).to(dtype)

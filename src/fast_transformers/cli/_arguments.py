@@ -103,6 +103,11 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     dtype = "of the weights (default: float32, or that of save_pretrained)"
     _option(parser, "--dtype", "TYPE", None, dtype, choices=_DTYPES)
     parser.add_argument("--quantize", action="store_true", help="store the weights in int8")
+    parser.add_argument(
+        "--quantize-attention",
+        action="store_true",
+        help="as --quantize, with attention and its cache in int8 too",
+    )
     _option(parser, "--device", "D", "cpu", "a torch device")
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._accelerate.int8_attention import mark_attention
 from ..models import LanguageModel, PromptCache
 from ._machine import backend_on, find_device
 from ._settings import Settings
@@ -25,13 +26,17 @@ def as_failures() -> Iterator[None]:
         raise Failure(" ".join(str(error).split())) from error
 
 
-def load(model: str, dtype: str | None, device: str, quantize: bool) -> tuple[LanguageModel, Any]:
+def load(
+    model: str, dtype: str | None, device: str, quantize: bool, quantize_attention: bool
+) -> tuple[LanguageModel, Any]:
     """The model and its tokenizer."""
     where = find_device(device)
     backend_on(where)  # It refuses a misspelt instruction set.
     with as_failures():
         kind = getattr(torch, dtype) if dtype else None
-        loaded = LanguageModel.from_pretrained(model, kind, quantize=quantize)
+        loaded = LanguageModel.from_pretrained(model, kind, quantize=quantize or quantize_attention)
+        if quantize_attention:
+            mark_attention(loaded)
         return loaded.to(where), find_tokenizer(model, loaded.vocab_size)
 
 
@@ -50,12 +55,13 @@ class Speaker:
         dtype: str | None,
         device: str,
         quantize: bool,
+        quantize_attention: bool,
         seed: int | None,
         no_generation_config: bool,
         cache: PromptCache | None = None,
         **flags: Any,
     ) -> None:
-        self._model, self.tokenizer = load(model, dtype, device, quantize)
+        self._model, self.tokenizer = load(model, dtype, device, quantize, quantize_attention)
         generator = torch.Generator()
         generator.manual_seed(generator.seed() if seed is None else seed)
         self._stops = {*self._model.stop_tokens, *self.tokenizer.stop_tokens}

@@ -35,6 +35,7 @@ def run(
     dtype: str | None,
     device: str,
     quantize: bool,
+    quantize_attention: bool,
     **options: Any,
 ) -> None:
     names = attention or [_AS_LOADED]
@@ -42,7 +43,7 @@ def run(
         if fault := AttentionBuilder()._fault_in(name):
             raise BadArgument(fault)
     text, encoding = read_characters(file, encoding)
-    loaded, tokenizer = load(model, dtype, device, quantize)
+    loaded, tokenizer = load(model, dtype, device, quantize, quantize_attention)
     opening, tokens = tokenizer.encode_text(text)
     context = context or min(loaded.trained_length or _USUAL_CONTEXT, LONGEST_CONTEXT)
     if context < len(opening):

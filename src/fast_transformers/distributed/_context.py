@@ -28,6 +28,7 @@ class Sharded(Context):
         if "blocks" in options:
             raise ValueError("block-sparse attention cannot be split across ranks.")
         options.pop("reweigh", None)  # No rank holds the weights.
+        options.pop("int8", None)  # Ranks exchange and multiply floats.
         return softmax_attention(q, k, v, causal=self._masks.causal, **self._tokens(), **options)
 
     def _with_global_tokens(self, *args: Any, **options: Any) -> Tensor:

@@ -95,6 +95,11 @@ def is_cache(x: object) -> bool:
     return getattr(x, "dtype", None) in int8.SCALE_ENTRIES
 
 
+def fixed_tokens(vocabulary: int, device: torch.device) -> Tensor:
+    """Six texts of two tokens. What `cache_dtype` makes of them depends on no prompt or batch."""
+    return (torch.arange(1, 13, device=device) * vocabulary // 13).view(-1, 2)
+
+
 def cache_dtype(samples: Tensor) -> torch.dtype:
     """int8 if that tells keys or values like these apart, else int16. They are (N, H, E).
 

@@ -49,6 +49,23 @@ def scaled_dot_product_attention(
     Returns:
         (...,H,L,D), laid out in memory as torch would. A query with no allowed key gives zeros.
     """
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    return heads_first(query, key, value, attn_mask, dropout_p, is_causal, **options)
+
+
+def heads_first(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    int8: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention`, with the option that torch's lacks."""
     checks.check_flags(is_causal=is_causal, enable_gqa=enable_gqa)
     tensors = {"query": query, "key": key, "value": value}
     for name, x in tensors.items():
@@ -101,6 +118,7 @@ def scaled_dot_product_attention(
         mask=mask,
         scale=scale,
         dropout=dropout_p,
+        int8=int8,
     ).transpose(1, 2)
     if fuses:
         return _in_order_of(query, y)

@@ -10,11 +10,14 @@ from .. import _operators
 from .._replay.functions import replayable
 from .._support.torch_internals.tensors import recorded, unobserved
 from ..backends import calls, portable
-from . import checks, fused, int8
+from . import checks, fused
+from .block_steps import Summarized
 from .blocks import with_blocks
+from .int8 import is_cache, readable
 
 _FAR = 1 << 40  # Beyond any sequence, yet safe to add to a position.
 _LARGEST_FLOAT32_SCALE = 2.0**100  # It leaves room for products of up to 2²⁸.
+_HIDING = -9e3  # Older models add −10,000 to the scores of padding, beside their other biases.
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -111,6 +114,21 @@ def _with_distance_bias(call: calls.Softmax, table: Tensor, offset: int) -> call
     return call._replace(mask=bias)
 
 
+def _has_tangent(x: Tensor) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+
+
+def _in_bytes(call: calls.Softmax) -> calls.Softmax:
+    """Keys that the mask hides from all queries become padding, and have no say in any rounding."""
+    if (mask := call.mask) is not None and mask.numel():
+        seen = mask.amax((1, 2))
+        if seen.is_floating_point():  # The same addend for all keys hides none.
+            seen = ~(seen - seen.amax(1, keepdim=True) <= _HIDING)
+        seen = seen.expand(call.k.shape[:2]) if call.key_mask is None else seen & call.key_mask
+        call = call._replace(key_mask=seen)
+    return call._replace(int8=bool(call.q.shape[3] and call.v.shape[3]))
+
+
 def _in_range(call: calls.Softmax) -> calls.Softmax:
     """The call, in float64 if its scale would overflow the scores."""
     if abs(call.scale) <= _LARGEST_FLOAT32_SCALE:
@@ -172,7 +190,8 @@ def softmax_attention(
     sinks: Tensor | None = None,
     alibi: Tensor | None = None,
     distance_bias: Tensor | None = None,
-    blocks: tuple[int, int] | None = None,
+    blocks: tuple[int, int] | Summarized | None = None,
+    int8: bool = False,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """y_i = Σ_j softmax_j(scale · q_i·k_j) v_j, over the keys j that every argument allows.
@@ -203,23 +222,41 @@ def softmax_attention(
         alibi: Slopes (H,). Adds −slope · |p − j| to the scores.
         distance_bias: (H,2R+1), differentiable. Adds [h, R + clamp(j − p, −R, R)] to the scores.
         blocks: (block_size, n_blocks). Allow only the keys that BlockSparseAttention would.
+        int8: Round the factors of both products to bytes. It is for inference, and has no gradient.
         return_lse: Also return the logarithm of the denominator, which is differentiable. It is
             −∞ for a query with no key and no sink.
 
     Returns:
         y (N,L,H,D), contiguous; or (y, lse), with lse (N,L,H) in float32 (float64 for float64).
     """
-    reach, rounded = _reach(causal, window, offset), None
-    if int8.is_cache(k) and int8.is_cache(v):
-        k, v, rounded = int8.readable(q, k, v, mask, sinks, distance_bias, scale=scale)
+    reach, rounded, given = _reach(causal, window, offset), None, (k, v)
+    checks.check_flags(int8=int8)
+    differentiable = [x for x in (q, k, v, mask, sinks, distance_bias) if isinstance(x, Tensor)]
+    if int8 and (recorded(*differentiable) or any(map(_has_tangent, differentiable))):
+        raise RuntimeError(
+            "int8=True is for inference, but an input requires a gradient. Call it under "
+            "torch.no_grad(), or leave int8 off."
+        )
+    if is_cache(k) and is_cache(v):  # Its dtypes decide.
+        int8 = k.dtype is v.dtype is torch.int8 and not recorded(*differentiable)
+        k, v, rounded = readable(q, k, v, mask, sinks, distance_bias, scale=scale)
     call = _call(
         q, k, v, reach, key_mask, mask, scale, dropout, cu_seqlens,
         offset=offset, softcap=softcap, sinks=sinks, alibi=alibi, return_lse=return_lse,
     )  # fmt: skip
     call = call if rounded is None else call._replace(k=rounded[0], v=rounded[1])
+    call = _in_bytes(call) if int8 else call
+    if isinstance(blocks, Summarized):
+        is_usual = distance_bias is None and abs(call.scale) <= _LARGEST_FLOAT32_SCALE
+        if is_usual and not recorded(call.v, sinks):
+            output, lse = blocks.attend(call)
+            return (output, lse) if return_lse else output
+        blocks = blocks[:2]
     call = call if blocks is None else with_blocks(call, blocks, offset)
     call = call if distance_bias is None else _with_distance_bias(call, distance_bias, offset)
-    if call.groups is None and _suits_sdpa(call):
+    if int8 and all(is_cache(x) and x.stride(3) == 1 and len(x) == len(call.q) for x in given):
+        call = call._replace(k=given[0], v=given[1])  # Every back end reads these as they are.
+    if not int8 and call.groups is None and _suits_sdpa(call):
         return fused.attend(call)
     output, lse = _attend(call)
     return (output, lse) if return_lse else output

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..backends import native
@@ -31,7 +32,8 @@ def stored_attention(
         q: (N,L,H,E).
         new: Keys and values, (N,L,G,E). With None, the store and the mask may have N/B samples,
             each of which is read by B neighbouring samples of q.
-        store: (N,S,·,E), in their dtype, with contiguous rows.
+        store: (N,S,·,E), in their dtype, with contiguous rows. Or the int8 rows of a cache, and
+            both products are then in bytes.
         key_heads: The G heads of `store` that hold the keys. The values' come next.
         owners: Int64 (N,K), K ≤ S − L: the sample of `store` in which each of the first K positions
             is found. Later ones are in a sample's own.
@@ -40,10 +42,12 @@ def stored_attention(
     k, v = new or 2 * (q[:, :, : len(key_heads)],)  # These only serve the checks.
     call = _call(q, k, v, _reach(causal, window, 0), None, None, scale, **options)
     call = call if distance_bias is None else _with_distance_bias(call, distance_bias, 0)
-    if call.k.dtype is not store.dtype or call.v.shape != call.k.shape:
+    int8 = store.dtype is torch.int8
+    fits = int8 or call.k.dtype is store.dtype
+    if not fits or call.v.shape != call.k.shape:
         raise ValueError(
             f"The store holds keys and values of one width in {store.dtype}, but these are "
             f"{tuple(k.shape)} and {tuple(v.shape)} in {call.k.dtype}."
         )
-    call = call._replace(key_mask=key_mask)
+    call = call._replace(key_mask=key_mask, int8=int8)
     return native.stored_softmax(call, new is not None, store, key_heads, owners)

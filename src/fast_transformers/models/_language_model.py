@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._layers.dense import project
 from .._masks.lengths import padding_mask
 from .._masks.objects import MaskLike
+from .._support.int8_mark import is_marked
 from .._support.options import flag, whole_number
 from .._support.values import require
 from ..functional.checks import checked_cu_seqlens
@@ -240,7 +241,9 @@ class LanguageModel(nn.Module):
             raise ValueError(f"cache_dtype is {cache_dtype!r}, but must be torch.int8 or None.")
         self._decoding()  # It refuses a stack that sees the future.
         stops = checked_stop_tokens(stops, self.vocab_size)
-        return Request(rows, count, sampler, stops, cache, cache_dtype is not None)
+        return Request(
+            rows, count, sampler, stops, cache, cache_dtype is not None or is_marked(self)
+        )
 
     def _decoding(self) -> Decoder:
         # In a list, so that the guard does not take a new one for a change to the model.

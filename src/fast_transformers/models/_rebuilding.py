@@ -8,11 +8,12 @@ from torch.overrides import TorchFunctionMode
 
 from .._layers.convolution import ShortConvolution
 from .._layers.quantized import Quantized
+from .._support.int8_mark import MARK
 from ..events import EventDispatcher
 from . import _saved_names
 
 #: What every module has, and what the library's keep for themselves.
-NOT_ATTRIBUTES = {*vars(nn.Module()), "_history", "_decoder", "_passes", "_warned_of_leak"}
+NOT_ATTRIBUTES = {*vars(nn.Module()), "_history", "_decoder", "_passes", "_warned_of_leak", MARK}
 
 
 def is_method(kind: type, name: str) -> bool:

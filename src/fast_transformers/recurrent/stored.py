@@ -14,6 +14,8 @@ from torch import Tensor
 from .._masks.resolving import Masks
 from .._support import memory
 from ..attention.context import Context
+from ..backends import int8
+from ..functional.int8 import cache_rows
 from ..functional.stored import stored_attention
 
 _ROOM = 64  # Positions. Capacities are multiples, so that requests can reuse each other's memory.
@@ -29,6 +31,7 @@ class Shape(NamedTuple):
     heads: int
     width: int
     dtype: torch.dtype
+    in_bytes: bool = False  # They are held as the rows of an int8 cache.
 
 
 @dataclass(eq=False)
@@ -37,7 +40,7 @@ class StoredKeys:
 
     #: (N, capacity, layers · 2G, E): for each layer its keys' heads, and then its values'.
     buffer: Tensor
-    heads: int  # G
+    shape: Shape
     held: int = 0  # Positions in the buffer.
     forgotten: int = 0  # Positions before those, which have left a window.
     #: Int64 (N, K): the sample of the buffer that has each of a beam's first K positions.
@@ -47,12 +50,14 @@ class StoredKeys:
 
     @classmethod
     def empty(cls, batch: int, layers: int, shape: Shape) -> "StoredKeys":
-        heads, width, dtype = shape
-        return cls(torch.empty(batch, 0, layers * 2 * heads, width, dtype=dtype), heads)
+        heads, width, dtype, in_bytes = shape
+        if in_bytes:
+            width, dtype = width + int8.SCALE_ENTRIES[torch.int8], torch.int8
+        return cls(torch.empty(batch, 0, layers * 2 * heads, width, dtype=dtype), shape)
 
     @property
-    def shape(self) -> Shape:
-        return Shape(self.heads, self.buffer.shape[3], self.buffer.dtype)
+    def heads(self) -> int:
+        return self.shape.heads
 
     @property
     def layers(self) -> int:
@@ -78,6 +83,8 @@ class StoredKeys:
     def layer(self, index: int) -> list[Tensor]:
         """Copies of one layer's keys and values, (N, G, held, E)."""
         parts = self._parts(index)
+        if self.shape.in_bytes:
+            parts = [int8.cache_values(x, self.shape.dtype) for x in parts]
         if self.owners is None:
             return [x.repeat_interleave(self.beams, 0) for x in parts]
         places = self._all_owners(), slice(None), torch.arange(self.held, device="cpu")
@@ -86,7 +93,7 @@ class StoredKeys:
     def fill(self, index: int, keys: Tensor, values: Tensor) -> None:
         """Sets all that a new state holds for one layer."""
         for part, x in zip(self._parts(index), (keys, values), strict=True):
-            part.copy_(x)
+            part.copy_(cache_rows(x) if self.shape.in_bytes else x)
 
     def extended(self, count: int, grows: bool = True) -> "StoredKeys":
         """With `count` more positions, for the caller to fill. If it `grows`, more will follow."""
@@ -173,5 +180,6 @@ class Reading(Context):
         if "reweigh" in options:
             raise Unfit("a patch or a listener asks for the weights of attention")
         causal, real, _ = self._masks
+        options.pop("int8", None)  # The store's dtype decides.
         options |= {"owners": self._owners, "key_mask": real, "causal": causal}
         return stored_attention(q, (k, v) if causal else None, self._store, self._heads, **options)

@@ -6,7 +6,7 @@ reads `keys` or `values`, which turns that layer back into transformers' own, wi
 So do copies and pickles. The next step takes it over again.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -113,9 +113,11 @@ class Group(NamedTuple):
     layers: list[Any]
     window: int | None  # That of transformers' layers.
     keeps_all: bool  # Even what has left the window, until the next crop.
+    in_bytes: bool
 
     def stored(self, batch: int, shape: Shape) -> StoredKeys:
         """What the layers hold. They stay as they are."""
+        shape = shape._replace(in_bytes=self.in_bytes)
         stored = self._shared(batch, shape) or self._copied(batch, shape)
         if stored.held < min(stored.length, (self.window or 1) - 1):
             raise Unfit("the cache was cropped to less than its window")
@@ -160,14 +162,19 @@ class Group(NamedTuple):
         for index, layer in enumerate(self.layers):
             if kind := _HOLDING.get(type(layer)):
                 if not layer.is_initialized:
-                    layer.lazy_initialization(*2 * [torch.empty(0, dtype=stored.buffer.dtype)])
+                    layer.lazy_initialization(*2 * [torch.empty(0, dtype=stored.shape.dtype)])
                 layer.keys = layer.values = None
                 layer.__class__ = kind
             layer.hold(stored, index)
 
 
-def grouped(cache: Any, windows: Sequence[int | None]) -> tuple[list[Group], list[int]]:
-    """The groups of a cache, and that of each layer. `windows` are the most keys that those see."""
+def grouped(
+    cache: Any, windows: Sequence[int | None], in_bytes: Container[int] = ()
+) -> tuple[list[Group], list[int]]:
+    """The groups of a cache, and that of each layer. `windows` are the most keys that those see.
+
+    The layers whose numbers are `in_bytes` hold int8 rows.
+    """
     if type(cache) is not DynamicCache or cache.offloading or vars(cache).keys() & _METHODS:
         raise Unfit(f"the cache is a {type(cache).__name__}, and no plain DynamicCache")
     if not all(map(_is_shipped, (DynamicCache.update, *(x.update for x in _HOLDING)))):
@@ -177,18 +184,18 @@ def grouped(cache: Any, windows: Sequence[int | None]) -> tuple[list[Group], lis
         layers += [StoredLayer._plain() for _ in range(len(windows) - len(layers))]
     if len(layers) < len(windows):
         raise Unfit("the cache has fewer layers than the model")
-    numbers: dict[tuple[int | None, bool], int] = {}
+    numbers: dict[tuple[int | None, bool, bool], int] = {}
     groups: list[Group] = []
     places = []
-    for layer, window in zip(layers, windows, strict=False):
+    for number, (layer, window) in enumerate(zip(layers, windows, strict=False)):
         kind = _PLAIN.get(type(layer))
         if kind is None or not _METHODS.isdisjoint(vars(layer)):
             raise Unfit(f"the cache has a {type(layer).__name__} that is not plain")
-        key: tuple[int | None, bool] = None, True
+        key: tuple[int | None, bool, bool] = None, True, number in in_bytes
         if kind is DynamicSlidingWindowLayer:
             if window is None or layer.sliding_window != window or window < 2:
                 raise Unfit("the cache's windows are not the model's")
-            key = window, layer.record_past
+            key = window, layer.record_past, number in in_bytes
         if key not in numbers:
             numbers[key] = len(groups)
             groups.append(Group([], *key))

@@ -11,10 +11,12 @@ from torch import Tensor
 from transformers import modeling_outputs
 
 from ..._families import Body, Part, Unimplemented, part_for
+from ..._support.int8_mark import is_marked
 from ..._support.names import by_name
 from ..._support.torch_internals.backward import in_checkpoint
 from ..._support.torch_internals.tensors import ordinary
 from ...backends import native
+from ..int8_attention import mark_body
 from ..padding import is_padded, through_stack, without_laziness
 from ..routes.route import ROUTED, Route
 from ..routes.watch import under
@@ -124,6 +126,8 @@ class Counterpart(Route):
                 built = _Built(watch, body or part.borrow(model), list(model.parameters()))
             except Unimplemented as error:
                 built = _Built(watch, str(error).rstrip("."), [])
+            if isinstance(built.body, Body) and is_marked(model):
+                mark_body(built.body, model, model.get_submodule(part.layers), part.causal)
         if isinstance(built.body, Body):
             built.body.is_sealed = True  # The watch stands for its guard.
         self._built = built

@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from ..._families.body import Body
 from ..._replay.passes import may_replay_pass, replayed_pass
 from ..._replay.steps import may_replay
+from ..._support.int8_mark import is_marked
 from ..._support.torch_internals.tensors import ordinary, recorded
 from ...attention.full_attention import ExactSoftmax
 from ...recurrent.stored import Reading, Shape, StoredKeys, Unfit
@@ -90,6 +91,7 @@ class _Decoder:
         self._shape = _shape([*own, *self._cross])
         windows = (x.inner_attention.window() for x in own)
         self._windows = [None if x is None else x[0] + 1 for x in windows]
+        self._in_bytes = {i for i, x in enumerate(own) if is_marked(x.inner_attention)}
         self._twin = _Twin(body, self._shape.heads)
 
     def run(
@@ -107,7 +109,7 @@ class _Decoder:
         if memory is not None and (type(cache) is not EncoderDecoderCache or len(memory) != batch):
             raise Unfit("the cache or the encoder's output does not go with the tokens")
         own = cache if memory is None else cache.self_attention_cache
-        groups, places = grouped(own, self._windows)
+        groups, places = grouped(own, self._windows, self._in_bytes)
         states = [group.stored(batch, self._shape).extended(count) for group in groups]
         length = states[0].length
         if any(x.length != length for x in states):

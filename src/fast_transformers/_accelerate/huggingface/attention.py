@@ -17,7 +17,7 @@ from ..._support.torch_internals.modules import has_global_hooks, has_hooks
 from ..._support.torch_internals.tensors import recorded
 from ..padding import attend
 from ..routes.first_pass import FirstPass
-from ..routes.limits import attention_obstacle
+from ..routes.limits import attention_obstacle, int8_option
 from ..routes.watch import Unwatched, under
 from .table import INTERFACE, rebound
 
@@ -83,6 +83,7 @@ class Attention(Unwatched):
         q, k, v = (given[name].transpose(1, 2) for name in ("query", "key", "value"))
         if (mask is None or bias is None) and recorded(q, k, v, mask, bias):
             mask, bias = own_copy(mask), own_copy(bias)  # Their addition keeps neither.
+        sinks = module.sinks if "sinks" in names_in(theirs) else None
         y = self.counted(
             attend,
             q,
@@ -92,7 +93,8 @@ class Attention(Unwatched):
             scale=given.get("scaling"),
             dropout=given.get("dropout", 0.0) if module.training else 0.0,
             softcap=given.get("softcap"),
-            sinks=module.sinks if "sinks" in names_in(theirs) else None,
+            sinks=sinks,
+            **int8_option(self.module, q.shape[1], k.shape[1], q, k, v, mask, bias, sinks),
         )
         return y, None
 

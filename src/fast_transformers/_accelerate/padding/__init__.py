@@ -13,7 +13,7 @@ So real positions are right in any model, and no family needs code of its own.
 """
 
 from ._inputs import mask_argument
-from ._lazy import Followed, attend, rowwise, start
+from ._lazy import Followed, attend, attend_heads_first, rowwise, start
 from ._route import SkipPadding
 from ._stacks import is_padded, through_stack, without_laziness
 
@@ -21,6 +21,7 @@ __all__ = [
     "Followed",
     "SkipPadding",
     "attend",
+    "attend_heads_first",
     "is_padded",
     "mask_argument",
     "rowwise",

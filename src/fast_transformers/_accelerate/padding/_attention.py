@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._masks.pattern import Pattern, as_bools, find_pattern
 from ...functional import softmax_attention
-from ...functional.sdpa import scaled_dot_product_attention
+from ...functional.sdpa import heads_first
 from ._forms import Rows, Tokens, leaves, unexpanded
 from ._views import view
 
@@ -33,12 +33,13 @@ def _sdpa(
     q, k, v = map(_swap_heads, (query, key, value))
     if q.shape[2] == k.shape[2] or options.get("enable_gqa"):
         named = {"dropout": dropout_p, "scale": options.get("scale")}
+        named["int8"] = options.get("int8", False)
         if (y := _packed(q, k, v, is_causal, None, attn_mask, named)) is not None:
             return _swap_heads(y)
 
     def in_full(*tensors: Tensor) -> Tensor:
         q, k, v = map(_swap_heads, tensors)
-        y = scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, **options)
+        y = heads_first(q, k, v, attn_mask, dropout_p, is_causal, **options)
         return y.transpose(1, 2)
 
     y = _filled(in_full, q, k, v, is_causal, None, attn_mask)

@@ -13,6 +13,7 @@ from ..._support.torch_internals.modes import as_plain_tensors
 from ..._support.torch_internals.tensors import share_memory, version, without_memory
 from ...functional import softmax_attention
 from ...functional.dense import REPLACEMENTS
+from ...functional.sdpa import heads_first
 from . import _operations as operations
 from ._forms import Axes, Form, Partial, Rows, Tokens, data_of, leaves, mapped
 from ._gradients import Adopt, Outlet
@@ -353,6 +354,11 @@ def rowwise(
 ) -> Any:
     """function(*tensors), which are (..., width), and of which it treats each row alone."""
     return _make(Call("rowwise", function, tuple(map(start, tensors)), {}, False, weights, draws))
+
+
+def attend_heads_first(*args: Any, **options: Any) -> Any:
+    """`functional.sdpa.heads_first`, for followed tensors."""
+    return _make(Call("scaled_dot_product_attention", heads_first, args, options))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:

@@ -1,9 +1,12 @@
 """Which calls our kernels take."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ... import backends
+from ..._support.int8_mark import attends_in_int8
 from ..._support.torch_internals.tensors import is_strided
 from ..._support.torch_internals.tracing import is_tracing, needs_plain_torch
 from ...backends import native
@@ -15,6 +18,7 @@ from .route import AS_FAST
 SMALLEST_ATTENTION = 1 << 20  # Of queries with keys.
 SMALLEST_LAYER = 1 << 21  # In one projection of one of torch's layers.
 
+_MOST_QUERIES_OF_A_STEP = 8
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _request: FirstPass[str] = FirstPass()
 
@@ -47,6 +51,15 @@ def too_small(work: int, smallest: int, dropout: float) -> str | None:
     if request == "triton":
         return "the triton back end is requested"
     return None if work >= smallest or dropout or request else AS_FAST
+
+
+def int8_option(module: Any, queries: int, keys: int, *tensors: Any) -> dict[str, Any]:
+    """`int8=True` if the module's attention is to have it.
+
+    A step on the model's own cache does not: rounding all of that takes longer than using it.
+    """
+    is_step = queries < keys and queries <= _MOST_QUERIES_OF_A_STEP
+    return {"int8": True} if not is_step and attends_in_int8(module, *tensors) else {}
 
 
 def attention_obstacle(

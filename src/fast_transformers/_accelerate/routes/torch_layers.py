@@ -20,7 +20,7 @@ from ...functional import dense
 from ...functional.dense import linear
 from ..padding import attend, start
 from . import limits
-from .limits import obstacle, too_small
+from .limits import int8_option, obstacle, too_small
 from .route import AS_FAST, is_patched
 from .watch import Unwatched, under
 
@@ -184,7 +184,8 @@ def _masks(
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, **masks: Any) -> Tensor:
     dropout = module.dropout if module.training else 0.0
-    y: Tensor = attend(q, k, v, dropout=dropout, **masks)
+    int8 = int8_option(module, q.shape[1], k.shape[1], q, k, v, masks.get("mask"))
+    y: Tensor = attend(q, k, v, dropout=dropout, **masks, **int8)
     return y
 
 

@@ -13,9 +13,9 @@ from ..._support.torch_internals.checkpoints import Lookout
 from ..._support.torch_internals.modes import UnderlyingMode, function_modes
 from ..._support.torch_internals.tracing import inside_compiled_call, never_starts_a_graph
 from ...functional import dense
-from ...functional.sdpa import is_causal_bias, scaled_dot_product_attention
-from ..padding import Followed, start
-from .limits import attention_obstacle, obstacle
+from ...functional.sdpa import heads_first, is_causal_bias
+from ..padding import Followed, attend_heads_first, start
+from .limits import attention_obstacle, int8_option, obstacle
 from .rebound import Rebound
 from .route import Route
 
@@ -110,10 +110,12 @@ def attention(
     call = query, key, value, attn_mask, dropout_p, is_causal
     mask = None if is_causal_bias(attn_mask) else attn_mask
     if not (reason := attention_obstacle(query, key, value, dropout_p, mask)):
+        sizes = (x.shape[-2] if len(x.shape) > 1 else 0 for x in (query, key))
+        int8 = int8_option(route.module, next(sizes), next(sizes), query, key, value, mask)
         if any(isinstance(x, Followed) for x in (query, key, value, attn_mask)):
-            return route.counted(theirs, *call, **options)
+            return route.counted(attend_heads_first if int8 else theirs, *call, **options, **int8)
         try:
-            return route.counted(scaled_dot_product_attention, *call, **options)
+            return route.counted(heads_first, *call, **options, **int8)
         except (TypeError, ValueError) as error:  # The model should meet torch's own answer.
             reason = f"of a {type(error).__name__} in its arguments"
     route.declines(reason)

@@ -10,10 +10,10 @@ from torch import Tensor
 from ..._support import memory
 from ..._support.torch_internals.tracing import profiled
 from ..calls import Softmax, or_zeros
-from . import _library
+from . import _int8, _library
 
 SERVES = {"mask", "key_mask", "cu_seqlens", "window", "gathered keys", "dropout"}
-SERVES |= {"softcap", "sinks", "alibi", "distance_bias", "return_lse"}
+SERVES |= {"softcap", "sinks", "alibi", "distance_bias", "return_lse", "int8"}
 _NO_LIMIT = 1 << 60
 
 
@@ -52,6 +52,8 @@ def softmax_fields(call: Softmax, paired: bool = False) -> dict[str, Any]:
         "self_bias": call.self_bias,
         "paired": paired,
         "on_matrix_unit": paired and _library.active().has_matrix_unit,
+        "int8": call.int8,
+        "fused_dots": call.int8 and _int8.best_dots(1) != "plain",
     }
 
 
@@ -68,7 +70,7 @@ def _is_paired(call: Softmax, build: _library.Build) -> bool:
     paired = call.k.dtype == torch.bfloat16 and call.q.shape[3] % 2 == 0 and _gains_by_pairs(build)
     paired = paired and not call.magnifies  # The backward pass sums its scores in another order.
     paired = paired and (call.q.shape[1] > 1)  # A lone query reads its keys as they are.
-    return paired and not (call.has_several_groups and call.keep_wide)
+    return paired and not call.int8 and not (call.has_several_groups and call.keep_wide)
 
 
 def softmax(call: Softmax) -> tuple[Tensor, ...]:

@@ -96,7 +96,7 @@ class Keys:
         if call.sinks is not None and allowed is not None:
             # A sink hides from the backward pass that a row is empty, and its query may be NaN.
             q = torch.where(allowed.any(-1, keepdim=True), q, 0)
-        scores = self._times(q, self._rows(call.k).mT)
+        scores = self._products(q)
         if call.softcap is not None:
             scores = (scores / call.softcap).tanh() * call.softcap
         if call.alibi is not None:
@@ -125,7 +125,13 @@ class Keys:
                 queries, keys = queries + first_query, keys + first_key
             bits = random_bits(call.seed, samples * self.heads + self.head_numbers, queries, keys)
             weights = weights * (bits >= call.dropout_threshold) * call.dropout_gain
-        return self._times(weights, self._rows(call.v))
+        return self._weighted(weights)
+
+    def _products(self, q: Tensor) -> Tensor:
+        return self._times(q, self._rows(self.call.k).mT)
+
+    def _weighted(self, weights: Tensor) -> Tensor:
+        return self._times(weights, self._rows(self.call.v))
 
 
 def _chosen(call: Any, block: Block) -> Tensor:

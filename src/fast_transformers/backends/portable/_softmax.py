@@ -13,6 +13,7 @@ from ..calls import Softmax, accumulation_dtype, or_zeros
 from ..tiles import Tiles, tilings, untiled
 from ._autograd import differentiate, flagged, pull_back
 from ._blocks import Block, blocks, whole
+from ._int8_softmax import ByteKeys, rounded_call
 from ._scores import Keys, block_scores
 
 
@@ -50,7 +51,7 @@ def softmax_weights(call: Softmax) -> Tensor:
 
 def _attend(call: Softmax, block: Block, origins: Tensor | None) -> list[Tensor]:
     """Like `_forward`, for a call that is cut down to `block`."""
-    keys = Keys(call, block)
+    keys = (ByteKeys if call.int8 else Keys)(call, block)
     exponentials, peak, total = _exponentials(keys.scores(), call)
     output = keys.average(exponentials, origins) / torch.where(total == 0, 1, total)
     peak, total = peak[..., 0], total[..., 0]
@@ -80,7 +81,7 @@ def _forward(call: Softmax, origins: Tensor | None = None) -> list[Tensor]:
 
 def softmax(call: Softmax) -> tuple[Tensor, ...]:
     with without_autocast(call.q):
-        output, lse, peak, total = _forward(call)
+        output, lse, peak, total = _forward(rounded_call(call) if call.int8 else call)
     wide = (output if call.keep_wide else output[:0]).detach()
     rest = lse if call.return_lse else lse[:0], peak.mT, total.mT, wide
     copies = (x.clone(memory_format=torch.contiguous_format) for x in rest)
