@@ -47,10 +47,10 @@ def admitted(k: Tensor, v: Tensor, past: list[Tensor], count: int, behind: int) 
 
     It is a kernel because a replay cannot look at the count.
     """
+    if not suits_kernel(k, v, *past[:2], others=past[2:]):
+        return None
     expected = [((x.shape[0], count, *x.shape[2:]), x.dtype) for x in (k, v)]
     if [(x.shape, x.dtype) for x in past] != [*expected, (k.shape[:1], torch.int64)]:
-        return None
-    if not suits_kernel(k, v, *past[:2], others=past[2:]):
         return None
     return Admitted(*native.admit_token(k, v, past, behind))
 
