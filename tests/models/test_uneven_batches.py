@@ -85,3 +85,12 @@ def test_no_padding_is_read_or_kept_and_no_stopped_text_steps(cached, monkeypatc
     for step, (rows, keys) in enumerate(held):
         running = [n + step for n, x in zip(LENGTHS, found, strict=True) if len(x) > step + 1]
         assert rows == len(running) and keys <= sum(running) + 32
+
+
+@pytest.mark.parametrize("cache_dtype", [None, torch.int8])
+@pytest.mark.parametrize("names", STACKS)
+def test_long_and_short_texts_are_replayed_together(names, cache_dtype, monkeypatch):
+    model, runs, step = model_of(names), [], _readers._step
+    monkeypatch.setattr(_readers, "_step", lambda *x: runs.append(x[2]) or step(*x))
+    model.generate(PROMPTS[:3], 8, cache_dtype=cache_dtype)
+    assert runs == [[1, 2]]

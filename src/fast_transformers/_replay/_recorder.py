@@ -41,7 +41,6 @@ class _Recorder(TorchFunctionMode):
         self.records_module = bool(weights)
         self._calls: list[tuple[str, Mapping[str, Any]]] = []
         self._growths: list[Growth] = []
-        self._longest = native.LONGEST
         self._equally_long: set[tuple[int, int]] = set()
         # By id: the tensor, its memory and, for a cache, which of its axes each axis is.
         self._known: dict[int, tuple[Tensor, _Memory, list[int]]] = {}
@@ -148,9 +147,12 @@ class _Recorder(TorchFunctionMode):
                 self._growths.append(growth)
         return longer
 
-    def holds_up_to(self, length: int) -> None:
-        """The step would take another path with a longer cache."""
-        self._longest = min(self._longest, length)
+    def holds_up_to(self, cache: Tensor, length: int) -> None:
+        """The step would take another path if this were longer. Only a cache can be."""
+        with self._noting():
+            if (memory := self._memory(cache)).kind == "cache":
+                growth = self._growths[memory.index]
+                growth.longest = min(growth.longest, length)
 
     def finish(self, result: Any) -> Recording | None:
         with self._noting():
@@ -189,7 +191,6 @@ class _Recorder(TorchFunctionMode):
             [x.new_empty(x.shape) for x in fresh],
             self._growths,
             self._equally_long,
-            self._longest,
             places(result),
         )
         recording.expect(self._inputs)

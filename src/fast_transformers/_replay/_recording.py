@@ -21,6 +21,7 @@ class Growth:
     other_sizes: tuple[int, ...]
     #: Its address, its length and then its strides, from this index of a run's values on.
     values: int = 0
+    longest: int = native.LONGEST  # Once it has grown.
     #: (an earlier growth's input, n), if it grows only once for every n positions of that.
     follows: tuple[int, int] | None = None
 
@@ -42,7 +43,6 @@ class Recording:
     fresh: list[Tensor]  # Each run allocates their like.
     growths: list[Growth]
     equally_long: set[tuple[int, int]]  # Pairs of inputs.
-    longest: int  # Of a cache, once it has grown.
     result: Any  # Places, nested as the result is.
 
     def expect(self, inputs: list[Tensor]) -> None:
@@ -63,7 +63,7 @@ class Recording:
                 return False
             (*shape,) = cache.shape
             lengths[growth.input] = length = shape.pop(len(shape) // 2) if shape else 0
-            if tuple(shape) != growth.other_sizes or not 0 < length < self.longest:
+            if tuple(shape) != growth.other_sizes or not 0 < length < growth.longest:
                 return False
             follows = growth.follows  # Most steps take such a cache as it is, with no copy.
             if follows and (length != lengths[follows[0]] // follows[1] or cache.stride(3) != 1):

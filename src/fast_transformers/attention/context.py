@@ -67,7 +67,7 @@ class Context:
         With a window, the first `global_tokens` stay visible, as in LocalAttention.
         """
         q, scale = fold_scale(q, scale)
-        # A step would round a whole cache of floats for one query. One of bytes needs no option.
+        # A step would round a whole cache of floats for one query.
         if options.pop("int8", False) and not (self._is_step or recorded(q, self._masks.mask)):
             options["int8"] = True
         if global_tokens:

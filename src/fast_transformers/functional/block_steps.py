@@ -46,7 +46,7 @@ def summarized(keys: Tensor, real: Tensor | None, size: int, before: Tensor | No
         summaries, only_new = keep_up(before, keys, size), True
     else:
         if recorder := step_recorder():
-            recorder.holds_up_to(0)  # Their number would be fixed.
+            recorder.holds_up_to(keys, 0)  # Their number would be fixed.
         shape = batch, heads, length // size, entry
         summaries, only_new = keys.new_empty(shape, dtype=torch.uint8), False
     native.summarize_blocks(keys.transpose(1, 2), real, summaries, size, centres, only_new)

@@ -38,7 +38,7 @@ def with_blocks(call: calls.Softmax, blocks: Any, offset: int) -> calls.Softmax:
         raise ValueError("blocks and window each choose the keys. Give only one of them.")
     if call.k.shape[1] <= size * count:
         if recorder := step_recorder():
-            recorder.holds_up_to(size * count)
+            recorder.holds_up_to(call.k, size * count)
         return call
     if call.mask is not None and call.mask.shape[2] != 1:
         choosing = call = _as_structure(call, call.mask, offset)

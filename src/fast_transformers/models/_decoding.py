@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._replay.steps import Guard
+from .._support.int8_mark import multiplying_caches
 from .._support.torch_internals.tensors import version
 from ._causality import check_causal
 from ._prompt_cache import PromptCache
@@ -74,7 +75,7 @@ def steps(model: Any, request: Request, watchful: bool) -> Iterator[Step]:
         if limit is not None and any(len(x) > limit for x in compress(texts, running)):
             raise ValueError(too_long(limit))
         # Around no yield: the caller keeps its own mode, and a dropped stream has nothing to undo.
-        with torch.no_grad():
+        with torch.no_grad(), multiplying_caches(request.in_int8):
             if known is None or (watchful and known != _condition(model)):
                 rows = compress(enumerate(texts), running)
                 tensors = {row: torch.tensor(text, device=device) for row, text in rows}

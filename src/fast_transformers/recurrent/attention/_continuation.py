@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._masks.resolving import Masks
 from ..._replay.cache import extend, growable, last
+from ..._support.int8_mark import multiplies_caches
 from ..._support.values import can_read
 from ...attention.context import Context, Rotate, for_first_tokens
 from ...feature_maps.base import FeatureMap
@@ -231,6 +232,8 @@ class Continuation(Context):
         """Attends from the last positions of the cache."""
         k, v = cache[0].transpose(1, 2), cache[1].transpose(1, 2)
         real = cache[2] if len(cache) == 3 else None
+        if k.dtype is torch.int8 and multiplies_caches():
+            options["int8"] = True
         return super()._softmax(q, k, v, key_mask=real, offset=k.shape[1] - q.shape[1], **options)
 
 
