@@ -22,6 +22,7 @@ from torch.nn.utils import parameters_to_vector
 from works import SMOLLM2, xquad
 
 from fast_transformers import accelerate, quantize, swap_attention
+from fast_transformers._support.int8_mark import multiplying_caches
 from fast_transformers.models import LanguageModel
 from fast_transformers.models._readers import _empty_int8_state
 from fast_transformers.utils import to_recurrent
@@ -174,7 +175,8 @@ def int8_language_model(args: Any) -> Lines:
         twin._modules = {**model._modules, "encoder": to_recurrent(model.encoder)}
         for piece in tokens[:LENGTH].view(4, 1, -1):
             state = _empty_int8_state(twin, piece) if "cache" in name else None
-            output, _ = twin.encoder.prefill(model.embedding(piece), state)
+            with multiplying_caches(True):
+                output, _ = twin.encoder.prefill(model.embedding(piece), state)
             losses.append(cross_entropy(model.head(output[0, :-1]), piece[0, 1:]))
         size = sum(x.nbytes for x in {*model.parameters(), *model.buffers()}) / 2**20
         yield [

@@ -126,9 +126,10 @@ def test_a_language_model(tmp_path):
     with products() as found:
         compiled(tokens)
     assert found == [True, True]
+    assert rounded.generate(PROMPTS, 8) == floats.generate(PROMPTS, 8, cache_dtype=torch.int8)
     with products() as found:
-        assert rounded.generate(PROMPTS, 8) == floats.generate(PROMPTS, 8, cache_dtype=torch.int8)
-    assert any(found)
+        small_model(["full", "full"]).generate(PROMPTS[:1], 2, cache_dtype=torch.int8)
+    assert found[-2:] == [True, True]
     rounded.save_pretrained(tmp_path)
     loaded = LanguageModel.from_pretrained(tmp_path)
     quantize(loaded, attention=True)

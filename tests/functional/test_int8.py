@@ -225,11 +225,7 @@ def test_softmax_reads_an_int8_cache_as_it_is(
     if kernels != "portable":
         monkeypatch.setattr(formats, "cache_values", None)
     found = softmax_attention(q, *(x.transpose(1, 2) for x in rows), **options)
-    expected = softmax_attention(q, *values, **options)
-    if set(dtypes) == {torch.int8}:  # test_int8_attention.py has the integers of these products.
-        assert (found - expected).norm() < 0.02 * expected.norm()
-    else:
-        assert_close(found, expected)
+    assert_close(found, softmax_attention(q, *values, **options))
     error = (values[0].transpose(1, 2) - floats[0]).nan_to_num().abs().max()
     assert error < 3.8 / torch.iinfo(dtypes[0]).max
 

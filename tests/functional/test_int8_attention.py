@@ -82,7 +82,7 @@ def test_it_equals_the_integers(dots, sizes, is_cache):
 def test_nothing_saturates(dots, length, sign):
     """Every byte is at its limit: pairs of weights of 128 + 128, and then of 255 + 0."""
     q, k, v = (torch.ones_like(x) for x in drawn(length, 130))
-    y = softmax_attention(q, as_cache(sign * k), as_cache(sign * v))
+    y = softmax_attention(q, as_cache(sign * k), as_cache(sign * v), int8=True)
     assert ((sign * y - 1).abs() < 1.01 / 255).all()  # 127.5 steps go either way.
     q[..., 1::2], k[:, 1::2] = 0, -1
     check(40 * q, as_cache(sign * k), as_cache(sign * v), flips=0)

@@ -1,4 +1,8 @@
-"""How a module remembers `quantize(attention=True)`. Copies and pickles keep its attribute."""
+"""Who has asked for attention in int8: a module, by an attribute that copies keep, or a thread."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import Tensor, nn
 
@@ -6,6 +10,28 @@ from .torch_internals.tensors import recorded
 from .torch_internals.tracing import is_exporting, needs_plain_torch
 
 MARK = "_int8_attention"
+
+
+class _Request(threading.local):
+    def __init__(self) -> None:
+        self.is_on = False
+
+
+_request = _Request()
+
+
+@contextmanager
+def multiplying_caches(is_on: bool) -> Iterator[None]:
+    """Has int8 caches multiplied as bytes. Otherwise a stored one gives what it always gave."""
+    previous, _request.is_on = _request.is_on, is_on
+    try:
+        yield
+    finally:
+        _request.is_on = previous
+
+
+def multiplies_caches() -> bool:
+    return _request.is_on
 
 
 def is_marked(module: nn.Module) -> bool:

@@ -114,8 +114,10 @@ def _with_distance_bias(call: calls.Softmax, table: Tensor, offset: int) -> call
     return call._replace(mask=bias)
 
 
-def _has_tangent(x: Tensor) -> bool:
-    return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+def _needs_derivative(x: object) -> bool:
+    if not isinstance(x, Tensor):
+        return False
+    return recorded(x) or torch.autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
 def _in_bytes(call: calls.Softmax) -> calls.Softmax:
@@ -231,14 +233,13 @@ def softmax_attention(
     """
     reach, rounded, given = _reach(causal, window, offset), None, (k, v)
     checks.check_flags(int8=int8)
-    differentiable = [x for x in (q, k, v, mask, sinks, distance_bias) if isinstance(x, Tensor)]
-    if int8 and (recorded(*differentiable) or any(map(_has_tangent, differentiable))):
+    if int8 and any(map(_needs_derivative, (q, k, v, mask, sinks, distance_bias))):
         raise RuntimeError(
             "int8=True is for inference, but an input requires a gradient. Call it under "
             "torch.no_grad(), or leave int8 off."
         )
-    if is_cache(k) and is_cache(v):  # Its dtypes decide.
-        int8 = k.dtype is v.dtype is torch.int8 and not recorded(*differentiable)
+    if is_cache(k) and is_cache(v):
+        int8 = int8 and k.dtype is v.dtype is torch.int8  # Rows of 16 bits multiply in floats.
         k, v, rounded = readable(q, k, v, mask, sinks, distance_bias, scale=scale)
     call = _call(
         q, k, v, reach, key_mask, mask, scale, dropout, cu_seqlens,
