@@ -26,18 +26,29 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .._layers.quantized import hold, quantized_class
 from .._layers.quantized_weight import Int8Weight
 from .._layers.quantizing import quantized_layers
+from .._support.int8_mark import is_marked
 from ..backends.int8 import stored_sizes
 from ._choice import route_model
 from ._handle import Acceleration
 from ._saves import int8_weights, refuse_to_save
+from .int8_attention import mark_attention
 
 METHOD = "fast-transformers"
 
 
 @register_quantization_config(METHOD)
 class Int8Config(QuantizationConfigMixin):
-    def __init__(self, quant_method: Any = METHOD) -> None:
+    """`attention` is that of `quantize`, and `float_attention` the modules that it left out."""
+
+    def __init__(
+        self,
+        quant_method: Any = METHOD,
+        attention: bool = False,
+        float_attention: Iterable[str] = (),
+    ) -> None:
         self.quant_method = quant_method
+        if attention:
+            self.attention, self.float_attention = True, list(float_attention)
 
 
 @register_quantizer(METHOD)
@@ -55,6 +66,9 @@ class Int8Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         """It becomes just what `quantize` makes. A model that is marked cannot be cast or train."""
         del model.hf_quantizer, model.quantization_method, model.is_quantized
+        if getattr(config := self.quantization_config, "attention", False):
+            named = _by_path_in_base(model)
+            mark_attention(model, (x for path, x in named if path in config.float_attention))
         _describe(model)
 
 
@@ -120,6 +134,11 @@ def from_pretrained(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     return loaded
 
 
+def _by_path_in_base(model: Any) -> Iterable[tuple[str, nn.Module]]:
+    """Under names that stay the same with another head."""
+    return model.base_model.named_modules()  # type: ignore[no-any-return]
+
+
 def _describe(model: Any) -> None:
     """Makes its config say what it holds now. Models may share a config, and change."""
     given = getattr(model.config, "quantization_config", None)
@@ -127,7 +146,9 @@ def _describe(model: Any) -> None:
     if weights := int8_weights(model):
         if method not in (None, METHOD):
             refuse_to_save(next(iter(weights)), f"the config has room for {method} alone")
-        model.config.quantization_config = Int8Config().to_dict()
+        left = [path for path, x in _by_path_in_base(model) if not is_marked(x)]
+        attention = any(map(is_marked, model.modules()))
+        model.config.quantization_config = Int8Config(METHOD, attention, left).to_dict()
     elif method == METHOD:
         del model.config.quantization_config
 

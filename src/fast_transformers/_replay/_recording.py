@@ -21,6 +21,9 @@ class Growth:
     other_sizes: tuple[int, ...]
     #: Its address, its length and then its strides, from this index of a run's values on.
     values: int = 0
+    longest: int = native.LONGEST  # Once it has grown.
+    #: (an earlier growth's input, n), if it grows only once for every n positions of that.
+    follows: tuple[int, int] | None = None
 
 
 def other_sizes(cache: Tensor) -> tuple[int, ...]:
@@ -40,7 +43,6 @@ class Recording:
     fresh: list[Tensor]  # Each run allocates their like.
     growths: list[Growth]
     equally_long: set[tuple[int, int]]  # Pairs of inputs.
-    longest: int  # Of a cache, once it has grown.
     result: Any  # Places, nested as the result is.
 
     def expect(self, inputs: list[Tensor]) -> None:
@@ -61,7 +63,10 @@ class Recording:
                 return False
             (*shape,) = cache.shape
             lengths[growth.input] = length = shape.pop(len(shape) // 2) if shape else 0
-            if tuple(shape) != growth.other_sizes or not 0 < length < self.longest:
+            if tuple(shape) != growth.other_sizes or not 0 < length < growth.longest:
+                return False
+            follows = growth.follows  # Most steps take such a cache as it is, with no copy.
+            if follows and (length != lengths[follows[0]] // follows[1] or cache.stride(3) != 1):
                 return False
         for a, b in self.equally_long:
             if lengths[a] != lengths[b]:
@@ -72,7 +77,9 @@ class Recording:
         tensors = inputs + list(map(torch.empty_like, self.fresh))
         values = [native.SCRATCH, *map(Tensor.data_ptr, tensors)]
         for growth in self.growths:
-            cache = lengthen(inputs[growth.input], 1, growth.kept)
+            cache, follows = inputs[growth.input], growth.follows
+            if not follows or (inputs[follows[0]].shape[2] + 1) % follows[1] == 0:
+                cache = lengthen(cache, 1, growth.kept)
             strides = cache.stride()
             values += cache.data_ptr(), cache.shape[len(strides) // 2], *strides
             tensors.append(cache)
