@@ -27,7 +27,7 @@ LISTING = Path(__file__).parent / "conformance" / "public_interface.txt"
 # Plainly named, so that other folders may import them, but not in the API reference.
 INTERNAL = re.compile(
     r"\._|\.(backends|cli|functional\.\w+|attention\.(base|context|stepping)|derive|routes)\b"
-    r"|\.recurrent\.(calling|states|steps|stored|twin)$|\.huggingface\."
+    r"|\.recurrent\.(calling|cohorts|states|steps|stored|twin)$|\.huggingface\."
 )
 
 
