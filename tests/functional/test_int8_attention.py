@@ -172,3 +172,28 @@ def test_a_gradient_is_an_error():
         torch.func.jvp(lambda x: softmax_attention(x, k, k, int8=True), (q,), (q,))
     with torch.no_grad():
         assert softmax_attention(q, k, v, int8=True).isfinite().all()
+
+
+@pytest.mark.parametrize("start", [0, -20_000])
+@pytest.mark.parametrize("how", ["causal", "window", "key_mask", "cu_seqlens", "rows"])
+def test_a_sloped_mask_hides_no_key_that_a_query_needs(kernels, how, start):
+    inputs, places = drawn(100, 100, batch=1), torch.arange(100)
+    slope = start + 200.0 * places[None]
+    options = {"mask": slope} | {
+        "causal": {"causal": True},
+        "window": {"window": (3, 3)},
+        "key_mask": {"key_mask": places[None] < 20},
+        "cu_seqlens": {"cu_seqlens": torch.tensor([0, 20, 100])},
+        "rows": {"mask": slope.where(places <= places[:, None], -math.inf)},
+    }[how]
+    found, exact = (softmax_attention(*inputs, int8=x, **options) for x in (True, False))
+    assert (found - exact).norm() < 0.03 * exact.norm()
+
+
+@pytest.mark.parametrize(("addend", "causal"), [(-1e4, False), (-1e9, True), (-math.inf, True)])
+def test_padding_under_a_float_mask_has_no_say(kernels, addend, causal):
+    q, k, v = drawn(100, 100)
+    options = {"mask": torch.where(torch.arange(100) < 7, addend, 0)[None], "causal": causal}
+    before = softmax_attention(q, k, v, int8=True, **options)
+    k[:, :7] = v[:, :7] = math.nan
+    assert torch.equal(softmax_attention(q, k, v, int8=True, **options), before)

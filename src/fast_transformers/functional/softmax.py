@@ -18,6 +18,7 @@ from .int8 import is_cache, readable
 _FAR = 1 << 40  # Beyond any sequence, yet safe to add to a position.
 _LARGEST_FLOAT32_SCALE = 2.0**100  # It leaves room for products of up to 2²⁸.
 _HIDING = -9e3  # Older models add −10,000 to the scores of padding, beside their other biases.
+_ALWAYS_HIDING = -1e8  # Beside this, float32 keeps nothing of a score.
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -120,14 +121,23 @@ def _needs_derivative(x: object) -> bool:
     return recorded(x) or torch.autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
-def _in_bytes(call: calls.Softmax) -> calls.Softmax:
+def _hidden_as_padding(call: calls.Softmax, has_other_options: bool) -> calls.Softmax:
     """Keys that the mask hides from all queries become padding, and have no say in any rounding."""
-    if (mask := call.mask) is not None and mask.numel():
-        seen = mask.amax((1, 2))
-        if seen.is_floating_point():  # The same addend for all keys hides none.
-            seen = ~(seen - seen.amax(1, keepdim=True) <= _HIDING)
-        seen = seen.expand(call.k.shape[:2]) if call.key_mask is None else seen & call.key_mask
-        call = call._replace(key_mask=seen)
+    if (mask := call.mask) is None or not mask.numel():
+        return call
+    seen = mask.amax((1, 2))
+    if seen.is_floating_point():
+        hidden = seen <= max(_ALWAYS_HIDING, torch.finfo(seen.dtype).min)
+        limits = call.first, call.last, call.key_mask, call.cu_seqlens, call.alibi
+        # A row's highest entry is a yardstick only if its query is sure to see that key.
+        if not has_other_options and all(x is None for x in limits):
+            hidden = hidden | (seen - mask.amax(3).amin((1, 2))[:, None] <= _HIDING)
+        seen = ~hidden
+    seen = seen.expand(call.k.shape[:2]) if call.key_mask is None else seen & call.key_mask
+    return call._replace(key_mask=seen)
+
+
+def _in_bytes(call: calls.Softmax) -> calls.Softmax:
     return call._replace(int8=bool(call.q.shape[3] and call.v.shape[3]))
 
 
@@ -246,7 +256,8 @@ def softmax_attention(
         offset=offset, softcap=softcap, sinks=sinks, alibi=alibi, return_lse=return_lse,
     )  # fmt: skip
     call = call if rounded is None else call._replace(k=rounded[0], v=rounded[1])
-    call = _in_bytes(call) if int8 else call
+    if int8:
+        call = _in_bytes(_hidden_as_padding(call, blocks is not None or distance_bias is not None))
     if isinstance(blocks, Summarized):
         is_usual = distance_bias is None and abs(call.scale) <= _LARGEST_FLOAT32_SCALE
         if is_usual and not recorded(call.v, sinks):
