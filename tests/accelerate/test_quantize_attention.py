@@ -142,3 +142,34 @@ def test_a_language_model(tmp_path):
         with products() as found:
             rounded(tokens)
         assert sum(found) == 2 and len(rounded.generate(tokens, 5)[0]) == 5
+
+
+@torch.no_grad()
+def test_a_decoder_that_leaves_its_counterpart_attends_in_floats(tmp_path):
+    model, inputs = draw("qwen2", 0, num_hidden_layers=2)
+    floats, model = both(model)
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    quantize(loaded)
+    with use_backend("native"):
+        models = floats, model, copy.deepcopy(model), loaded
+        exact, *others = (x(inputs["input_ids"], output_hidden_states=True)[0] for x in models)
+    assert all(torch.equal(x, exact) for x in others)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_excluded_layers_generate_in_floats(training):
+    model = small_model(["full", "full"]).train(training)
+    quantize(model, attention=True, exclude=["*.layers.0"])
+    with products() as found:
+        model.generate(PROMPTS[:1], 2)
+    assert found[-4:] == [False, True] * 2  # The prompt, and a step.
+
+
+@torch.no_grad()
+def test_a_swap_to_a_composed_type_keeps_each_layers_setting():
+    model = both(small_model(["full", "full"]), exclude=["*.layers.0"])[1]
+    swap_attention(model, "conditional-full:local", local_context=8)
+    with products() as found:
+        model(torch.arange(40).view(2, 20) % 11)
+    assert found == [False, True]

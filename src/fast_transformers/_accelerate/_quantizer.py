@@ -66,7 +66,8 @@ class Int8Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         """It becomes just what `quantize` makes. A model that is marked cannot be cast or train."""
         del model.hf_quantizer, model.quantization_method, model.is_quantized
-        if getattr(config := self.quantization_config, "attention", False):
+        config: Any = self.quantization_config
+        if getattr(config, "attention", False):
             named = _by_path_in_base(model)
             mark_attention(model, (x for path, x in named if path in config.float_attention))
         _describe(model)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._support.int8_mark import is_marked, set_mark
+from .._families import part_for
+from .._support.int8_mark import is_marked, leave_to_counterpart, set_mark
 from ..attention.full_attention import ExactSoftmax
 from ..functional.int8 import cache_dtype, fixed_tokens
 
@@ -18,6 +19,9 @@ def mark_attention(model: nn.Module, excluded: Iterable[nn.Module] = ()) -> None
     for module in model.modules():
         set_mark(module, module not in kept)
     for module in model.modules():
+        if (part := part_for(module)) and part.causal:  # Only its counterpart spares coarse layers.
+            for inner in module.modules():
+                leave_to_counterpart(inner)
         if hasattr(type(module), "_decoding") and not any(x.is_meta for x in module.parameters()):
             language_model: Any = module
             _spare_coarse(module, language_model.encoder.modules(), language_model.vocab_size)

@@ -45,8 +45,14 @@ def set_mark(module: nn.Module, is_on: bool = True) -> None:
         vars(module).pop(MARK, None)
 
 
+def leave_to_counterpart(module: nn.Module) -> None:
+    """The module keeps its mark for a counterpart to read, but itself attends in floats."""
+    if is_marked(module):
+        vars(module)[MARK] = False
+
+
 def attends_in_int8(module: nn.Module, *tensors: Tensor | None) -> bool:
     """Bytes have no gradient, so training, transforms and exported graphs stay in floats."""
-    if not is_marked(module) or module.training:
+    if not vars(module).get(MARK) or module.training:
         return False
     return not (recorded(*tensors) or needs_plain_torch() or is_exporting())

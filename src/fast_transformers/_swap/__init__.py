@@ -9,6 +9,7 @@ from .._layers.blocks import Stack
 from .._layers.projections import Projections, check_can_be_causal
 from .._support.int8_mark import is_marked, set_mark
 from .._support.options import check_is_module
+from ..attention.full_attention import ExactSoftmax
 from ..models import LanguageModel
 from ._choosing import by_default, by_index, keep_windows, self_attentions
 from ._successor import successor
@@ -45,7 +46,11 @@ def swap_attention(
     for layer in built.keys() & (needs_flag | _in_causal_order(model, found)):
         check_can_be_causal(built[layer])
     for layer, attention in built.items():
-        set_mark(attention, is_marked(layer.inner_attention))
+        old = layer.inner_attention
+        softmaxes = (x for x in old.modules() if isinstance(x, ExactSoftmax))
+        in_int8 = all(map(is_marked, (old, *softmaxes)))
+        for module in attention.modules():
+            set_mark(module, in_int8)
         layer.inner_attention = attention
         layer.causal = layer.causal or layer in needs_flag
     return model

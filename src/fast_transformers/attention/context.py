@@ -67,14 +67,18 @@ class Context:
         With a window, the first `global_tokens` stay visible, as in LocalAttention.
         """
         q, scale = fold_scale(q, scale)
-        # A step would round a whole cache of floats for one query.
-        if options.pop("int8", False) and not (self._is_step or recorded(q, self._masks.mask)):
+        is_asked = options.pop("int8", False)
+        if is_asked and not (self._steps_on_floats() or recorded(q, self._masks.mask)):
             options["int8"] = True
         if global_tokens:
             if options.get("window") is None or options.get("alibi") is not None:
                 raise ValueError("global_tokens needs a window, and cannot go with alibi.")
             return self._with_global_tokens(q, k, v, global_tokens, scale=scale, **options)
         return self._softmax(q, k, v, scale=scale, **options)
+
+    def _steps_on_floats(self) -> bool:
+        """In int8, such a step would round a whole cache for one query."""
+        return self._is_step
 
     def linear_attention(
         self,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._replay.steps import Guard
-from .._support.int8_mark import multiplying_caches
+from .._support.int8_mark import is_marked, multiplying_caches
 from .._support.torch_internals.tensors import version
 from ._causality import check_causal
 from ._prompt_cache import PromptCache
@@ -74,8 +74,9 @@ def steps(model: Any, request: Request, watchful: bool) -> Iterator[Step]:
     for _ in range(request.most_tokens if texts else 0):
         if limit is not None and any(len(x) > limit for x in compress(texts, running)):
             raise ValueError(too_long(limit))
+        in_all_layers = request.in_int8 and not is_marked(model)  # Else each has its own mark.
         # Around no yield: the caller keeps its own mode, and a dropped stream has nothing to undo.
-        with torch.no_grad(), multiplying_caches(request.in_int8):
+        with torch.no_grad(), multiplying_caches(in_all_layers):
             if known is None or (watchful and known != _condition(model)):
                 rows = compress(enumerate(texts), running)
                 tensors = {row: torch.tensor(text, device=device) for row, text in rows}

@@ -101,6 +101,9 @@ class Continuation(Context):
         del self._unread[2 : 2 + read]
         return feature_map
 
+    def _steps_on_floats(self) -> bool:
+        return self._is_step and not (self._unread and self._unread[0].dtype is torch.int8)
+
     def _for_listeners(self, weights: Tensor) -> Tensor:
         return weights.squeeze(2) if self._is_step else weights
 
