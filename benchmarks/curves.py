@@ -16,6 +16,7 @@ from machine import in_turns, print_table
 from rows.long_steps import MODEL, TYPES
 
 from fast_transformers import swap_attention
+from fast_transformers._support.int8_mark import multiplying_caches
 from fast_transformers.functional.int8 import cache_rows, is_cache
 from fast_transformers.models import LanguageModel
 from fast_transformers.models._readers import Stepper
@@ -65,9 +66,10 @@ def line(length: int, make: Any, models: list[Any], args: argparse.Namespace) ->
         return clock() - start
 
     clock = time.process_time if args.threads == 1 else time.perf_counter
-    timers = [partial(seconds, make(model, length, not args.float_cache)) for model in models]
     rounds = 1 if make is prompt and length > 8192 else 9
-    times = [x / (STEPS if make is steps else 1) for x in in_turns(timers, rounds, patience=1)]
+    with multiplying_caches(not args.float_cache):  # As `generate` does.
+        timers = [partial(seconds, make(model, length, not args.float_cache)) for model in models]
+        times = [x / (STEPS if make is steps else 1) for x in in_turns(timers, rounds, patience=1)]
     ratios = [f"{times[0] / x:.2f}×" for x in times[1:]]
     return [f"{length:,}", *(f"{x * 1e3:,.1f}" for x in times), *ratios]
 
