@@ -3,7 +3,6 @@ from functools import partial
 
 import pytest
 import torch
-from fast_transformers.recurrent._utils import check_state
 from model_helpers import CAUSAL_TYPES, WIDTH, decoder, encoder, leaves, sequence, steps
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
@@ -11,6 +10,7 @@ from torch.utils._pytree import tree_map
 from fast_transformers.builders import RecurrentDecoderBuilder, RecurrentEncoderBuilder
 from fast_transformers.feature_maps import Favor
 from fast_transformers.masking import FullMask, LengthMask
+from fast_transformers.recurrent._utils import check_state
 from fast_transformers.recurrent.attention import (
     RecurrentFullAttention,
     RecurrentLinearAttention,
