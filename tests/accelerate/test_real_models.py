@@ -11,7 +11,7 @@ from integrations.huggingface.tiny import generate
 
 from fast_transformers import accelerate
 
-pytestmark = [pytest.mark.pretrained, pytest.mark.usefixtures("any_size")]
+pytestmark = [pytest.mark.pretrained, pytest.mark.usefixtures("any_size", "routes_alone")]
 
 TEXTS = ["The capital of France, which lies on the Seine, is", "Once upon a time"]
 
