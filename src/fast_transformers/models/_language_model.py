@@ -86,7 +86,7 @@ class LanguageModel(nn.Module):
         """That of the embedding, which may have been replaced by a larger one."""
         embedding = self._modules.get("embedding")
         # torch 2.9 cannot trace the second, which it takes for this property.
-        return getattr(embedding, "num_embeddings", 0) or vars(self)["vocab_size"]  # type: ignore[no-any-return]
+        return getattr(embedding, "num_embeddings", 0) or vars(self)["vocab_size"]
 
     @vocab_size.setter
     def vocab_size(self, size: int) -> None:
