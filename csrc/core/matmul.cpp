@@ -59,6 +59,8 @@ FT_INLINE void tile(const Product& p, Index row, Index column, Upcoming& upcomin
       return land([](Vec sum, float*, int, int) { return sum; });
     case Onto::kOverwriteScaled:
       return land([factor = *factors](Vec sum, float*, int, int) { return sum * factor; });
+    case Onto::kOverwriteRows:
+      return land([scale = factors + row](Vec sum, float*, int i, int) { return sum * scale[i]; });
     case Onto::kAdd:
       return land([](Vec sum, float* old, int, int) { return load(old) + sum; });
     case Onto::kScaleRows:
@@ -89,7 +91,8 @@ __attribute__((noinline)) void strip(const Product& p, Index column) {
     tile<Paired, kTallest, Vectors>(p, row, column, upcoming);
   }
   for (; rows - row >= 4; row += 4) tile<Paired, 4, Vectors>(p, row, column, upcoming);
-  for (; row < rows; ++row) tile<Paired, 1, Vectors>(p, row, column, upcoming);
+  if (rows - row >= 2) tile<Paired, 2, Vectors>(p, std::exchange(row, row + 2), column, upcoming);
+  if (row < rows) tile<Paired, 1, Vectors>(p, row, column, upcoming);
 }
 
 template <bool Paired, int Vectors = kWidestTile>

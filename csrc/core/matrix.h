@@ -99,6 +99,7 @@ struct Onto {
   enum Mode {
     kOverwrite,        // c = product
     kOverwriteScaled,  // c = factors[0] product
+    kOverwriteRows,    // c = factors[row] product
     kAdd,              // c += product
     kScaleRows,        // c = factors[row] c + product
     kScaleColumns,     // c = factors[column] c + product

@@ -44,6 +44,43 @@ void in_parallel(Index threads, Lead lead, Help help) {
 #endif
 }
 
+// Deals out tasks. If they are many, each thread starts on a run of its own, and then helps with
+// the others. So the rows that it wrote in one kernel are mostly those that it reads in the next,
+// which counts where cores share no cache.
+class Tasks {
+  static constexpr Index kMostRuns = 16, kShortestRun = 4;
+  struct alignas(64) Run {
+    std::atomic<Index> next;
+    Index end;
+  };
+  const Index threads_, count_;
+  Run runs_[kMostRuns];
+
+ public:
+  Tasks(Index tasks, Index threads)
+      : threads_(threads),
+        count_(kHasPool && tasks >= kShortestRun * threads ? std::min(threads, kMostRuns) : 1) {
+    for (Index i = 0; i < count_; ++i) {
+      runs_[i].next.store(tasks * i / count_, std::memory_order_relaxed);
+      runs_[i].end = tasks * (i + 1) / count_;
+    }
+  }
+
+  // The next task for this thread, or -1. `finished` starts at 0, and counts the runs.
+  Index take(Index& finished) {
+#if defined(_OPENMP)
+    const Index own = count_ > 1 ? omp_get_thread_num() * count_ / threads_ : 0;
+#else
+    const Index own = 0;
+#endif
+    for (; finished < count_; ++finished) {
+      Run& run = runs_[(own + finished) % count_];
+      if (const Index task = run.next++; task < run.end) return task;
+    }
+    return -1;
+  }
+};
+
 // The threads that work on one kernel call.
 class Team {
   std::atomic<Index> idle_{0};
@@ -66,12 +103,12 @@ class Team {
   // A task's result must not depend on the thread, so that runs repeat bit for bit.
   template <class MakeWorker>
   void run(Index tasks, Index threads, MakeWorker make_worker) {
-    std::atomic<Index> next{0};
+    Tasks remaining(tasks, threads);
     const auto take_tasks = [&] {
-      Index task = next++;
-      if (task >= tasks) return;
+      Index finished = 0, task = remaining.take(finished);
+      if (task < 0) return;
       auto worker = make_worker();
-      for (; task < tasks && !failed_; task = next++) worker(task);
+      for (; task >= 0 && !failed_; task = remaining.take(finished)) worker(task);
     };
     const auto work = [&] { perform(take_tasks); };
     if (threads <= 1 || tasks <= 1) {

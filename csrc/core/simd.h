@@ -97,6 +97,15 @@ FT_INLINE void prefetch_near(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
+// The same, and other cores give up their copies. Assembly, since the builtin needs a further flag.
+FT_INLINE void prefetch_to_write(uintptr_t address) {
+#if defined(__AVX2__)
+  asm volatile("prefetchw %a0" : : "p"(address));
+#else
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 1, 2);
+#endif
+}
+
 // Keeps the compiler from loading a vector again for each of its uses.
 FT_INLINE Vec in_register(Vec vector) {
 #if defined(__SSE2__)
@@ -201,6 +210,23 @@ FT_INLINE Bytes low_bytes(Ints whole) {
 #endif
 }
 
+// The same of four vectors, one after another.
+FT_INLINE Bits low_bytes(Ints a, Ints b, Ints c, Ints d) {
+#if defined(__AVX512F__)
+  const __m512i bytes = _mm512_packs_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b),
+                                           _mm512_packs_epi32((__m512i)c, (__m512i)d));
+  const Ints order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return (Bits)_mm512_maskz_permutexvar_epi32(0xffff, (__m512i)order, bytes);
+#elif defined(__AVX2__)
+  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b),
+                                           _mm256_packs_epi32((__m256i)c, (__m256i)d));
+  return (Bits)_mm256_permutevar8x32_epi32(bytes, (__m256i)Ints{0, 4, 1, 5, 2, 6, 3, 7});
+#else
+  const Bytes all[] = {low_bytes(a), low_bytes(b), low_bytes(c), low_bytes(d)};
+  return load<Bits>(all);
+#endif
+}
+
 FT_INLINE Vec from_int8(Bytes bytes) {
 #if defined(__AVX512F__)
   const Ints whole = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)bytes);
@@ -252,6 +278,14 @@ FT_INLINE Halves to_float16(Vec vector) {
 FT_INLINE Vec dot_pairs(Vec sum, Bits a, Vec b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
+}
+#endif
+
+// table[index % kLanes] in each lane, where that is one quick instruction.
+#if defined(__AVX512F__)
+#define FT_PICKS
+FT_INLINE Vec pick(const float* table, Ints index) {
+  return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)index, load(table));
 }
 #endif
 

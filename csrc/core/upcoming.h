@@ -13,15 +13,21 @@ class Upcoming {
   Index next_, end_;
   Index work_;  // Multiply-adds of vectors, since this list began.
   Index pace_;  // Lines for each kPaceUnit of those.
+  Index last_work_;
+
+  void keep_pace_with(Index lines) {
+    pace_ = std::max(pace_, std::min(lines * kPaceUnit / (last_work_ + 1), kPaceUnit));
+  }
 
  public:
   static Upcoming& mine();
-  // What was not fetched by now is too late. The new list is taken to be much like the last one,
-  // and gets the pace that would have spread that evenly over its arithmetic.
+  // What was not fetched by now is too late. The new list is taken to come with as much arithmetic
+  // as the last one. Its pace spreads the longer of the two evenly over that.
   static Upcoming& fresh() {
     Upcoming& upcoming = mine();
     if (upcoming.end_) {
-      upcoming.pace_ = std::min(upcoming.end_ * kPaceUnit / (upcoming.work_ + 1), kPaceUnit);
+      upcoming.last_work_ = upcoming.work_, upcoming.pace_ = 0;
+      upcoming.keep_pace_with(upcoming.end_);
     }
     upcoming.next_ = upcoming.end_ = upcoming.work_ = 0;
     return upcoming;
@@ -35,7 +41,7 @@ class Upcoming {
     if (count <= 0 || lines > room) return;
     if (count * lines > room) count = room / lines;
     uintptr_t* list = lines_ + end_;
-    end_ += count * lines;
+    keep_pace_with(end_ += count * lines);
     // Four lines at a time. The last four go first, as they may spill into the next row's place.
     for (Index line = (lines - 1) & -4; line >= 0; line -= 4) {
       const Four offsets = (Four{0, 1, 2, 3} + uintptr_t(line)) * uintptr_t(kLine);

@@ -89,7 +89,7 @@ class Norm {
     const float *weight = weight_, *bias = bias_;
     float* target = y.is_whole_vectors() ? y.in_place(i).data : row;
     for (Index j = 0, end = width_; j < end; j += kLanes) {
-      fetch(y, j);
+      prefetch_to_write(uintptr_t(y.data) + (i + 2) * y.row_bytes + j * y.column_bytes);
       store(target + j, load(row + j) * factor * load(weight + j) + load(bias + j));
     }
     if (target == row) y.write(i, row);

@@ -18,10 +18,10 @@ struct LookupCall {
 void unpack(Packed weight, Index output, float* row) {
   const Index depth = weight.depth();
   const char* first = weight.line(output, 0);
-  spread(row, depth, [=](Index e) FT_INLINE_LAMBDA {
+  spread(row, depth, [=](Index start, int v) FT_INLINE_LAMBDA {
     uint32_t fours[kLanes / 4];
     FT_UNROLL for (int i = 0; i < kLanes / 4; ++i) {
-      fours[i] = load<uint32_t>(first + (e / 4 + i) * kBlockLine);
+      fours[i] = load<uint32_t>(first + start * kBlockOutputs + (v * kLanes / 4 + i) * kBlockLine);
     }
     return __builtin_convertvector((Ints)widen(load<Bytes>(fours)) - kWeightOffset, Vec);
   });

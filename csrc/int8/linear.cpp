@@ -27,9 +27,9 @@ struct Plan {
     const Index tallest = Packed{call.weight}.depth() > 1024 ? kTaskRows / 2 : kTaskRows;
     const Index down =
         call.rows() < 48 * threads ? 1 : ceil_div(call.rows(), tallest * threads) * threads;
-    task_rows = std::min(ceil_div(call.rows(), down * 12) * 12, kTaskRows);
+    task_rows = std::min(ceil_div(call.rows(), down), kTaskRows);
     const Index shares = call.rows() < 48 * threads ? threads : 1;
-    const Index widest = call.rows() < 12 || down >= 4 * threads ? 64 * kPanel : 16 * kPanel;
+    const Index widest = call.rows() < 48 || down >= 4 * threads ? 64 * kPanel : 16 * kPanel;
     task_columns = ceil_div(call.outputs(),
                             ceil_div(call.outputs(), widest * shares) * shares * kBlockOutputs) *
                    kBlockOutputs;
@@ -57,23 +57,34 @@ struct RoundedRows : Factors {
   }
 
   // Rows `begin` to `end` of the block that starts at row `first`. Meanwhile it fetches those that
-  // follow, and a panel as far as there is time.
+  // follow, and a panel as far as there is time. `spare` has two rows: one is spread while the
+  // other waits for its scale.
   void fill(const Arguments& call, Index first, Index begin, Index end, uintptr_t panel,
-            float* spare) {
+            Matrix spare) {
     const Packed weight{call.weight};
     const Rows x = Rows::of_table(call.x);
     const Index depth = weight.depth();
+    float scale = 0;
     for (Index i = begin; i < end; ++i) {
-      const float* source = padded_row(x, first + i, depth, spare);
-      along_centre[i] = ordered_dot(source, weight.centre(), depth);
+      float* const row = spare[i % 2];
+      const float* source = padded_row(x, first + i, depth, row);
       const uintptr_t later = uintptr_t(x.address(first + std::min(i + 2, end - 1)));
       const uintptr_t lines = panel + (i - begin) % (kPanel / 4) * 4 * depth;
-      spread(spare, depth, [=, factors = weight.factors()](Index e) FT_INLINE_LAMBDA {
-        if (e % 16 == 0) prefetch(later + e * x.column_bytes), prefetch(lines + 4 * e);
-        return unfused(load(source + e) * load(factors + 4 * e));
-      });
-      round(i, spare, depth);
+      OrderedSum dot;
+      spread(row, depth,
+             [=, &dot, factors = weight.factors(), centre = weight.centre()](Index start, int v)
+                 FT_INLINE_LAMBDA {
+                   const Index e = start + v * kLanes;
+                   if (v * kLanes % 16 == 0) prefetch(later + 4 * e), prefetch(lines + 4 * e);
+                   const Vec entries = load(source + e);
+                   dot.add(v, entries * load(centre + 4 * e));
+                   return unfused(entries * load(factors + 4 * e));
+                 });
+      along_centre[i] = dot.total();
+      const float earlier = std::exchange(scale, scale_for(row, depth));
+      if (i > begin) round(i - 1, earlier, spare[(i - 1) % 2], depth);
     }
+    round(end - 1, scale, spare[(end - 1) % 2], depth);
   }
 };
 
@@ -83,7 +94,7 @@ class Worker {
   const Packed weight_{call_.weight};
   const Index depth_ = weight_.depth();
   Scratch scratch_;
-  float* const row_ = scratch_.take(depth_);
+  const Matrix spare_ = scratch_.take(2, depth_);
   RoundedRows own_{call_, plan_.task_rows, scratch_};
   const RoundedRows& x_;
   const Matrix sums_[2] = {scratch_.take(2 * plan_.task_rows, kPanel),
@@ -105,7 +116,7 @@ class Worker {
     multiply_bytes(call_.dots, x_, panel,
                    [=, corner = uintptr_t(y.address(area.row)), along = x_.along_centre](
                        Index i, Index j, Vec products) FT_INLINE_LAMBDA {
-                     prefetch(corner + i * y.row_bytes + j * y.column_bytes);
+                     prefetch_to_write(corner + i * y.row_bytes + j * y.column_bytes);
                      const char* scales = panel.column(j) + panel.lines * kBlockLine;
                      store(sums[i] + j, unfused(products * load(scales)) +
                                             unfused(along[i] * load(scales + kBlockLine)));
@@ -126,7 +137,7 @@ class Worker {
     const Index end = std::min(first + plan_.task_columns, call_.outputs());
     if (&x_ == &own_ && std::exchange(first_rounded_, row) != row) {
       own_.start(rows);
-      own_.fill(call_, row, 0, rows, panel_at(call_, first), row_);
+      own_.fill(call_, row, 0, rows, panel_at(call_, first), spare_);
     }
     for (Index column = first; column < end; column += kPanel) {
       const Area area{row, rows, column, std::min(kPanel, end - column)};
@@ -147,7 +158,7 @@ void round_together(const Arguments& call, const Plan& plan, RoundedRows& x) {
     return [&, scratch = Scratch()](Index task) mutable {
       x.fill(call, 0, rows * task / tasks, rows * (task + 1) / tasks,
              panel_at(call, task % plan.across * plan.task_columns),
-             scratch.take(Packed{call.weight}.depth()));
+             scratch.take(2, Packed{call.weight}.depth()));
     };
   });
 }

@@ -63,7 +63,7 @@ class Worker {
       for (Index o = 0; o < padded; o += kLanes) {
         store(scaled + o, load(given + o) * load(scales + o));
       }
-      gradient_.round(i, scaled, padded);
+      gradient_.round(i, Factors::scale_for(scaled, padded), scaled, padded);
     }
     return padded;
   }
@@ -82,8 +82,10 @@ class Worker {
 
   void write_row(Index i, Index row) {
     spread(row_, depth_,
-           [first = sums_ + i * kPanel, apart = task_rows_](Index e)
-               FT_INLINE_LAMBDA { return load(first + e / kPanel * kPanel * apart + e % kPanel); });
+           [first = sums_ + i * kPanel, apart = task_rows_](Index start, int v) FT_INLINE_LAMBDA {
+             const Index e = v * kLanes;
+             return load(first + (start + e / kPanel * kPanel) * apart + e % kPanel);
+           });
     weight_.unmix(row_, 1, along_centre_[i]);
     Rows::of_table(call_.x_gradient).write(row, row_);
   }

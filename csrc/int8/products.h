@@ -13,6 +13,7 @@ enum class Dots : uint64_t { kPlain = word("plain"), kFused = word("fused"), kUn
 
 constexpr Index kTaskRows = 192, kSquare = 32;  // The first is whole tiles of any kind.
 constexpr Index kPanel = 64;
+constexpr int kLinesAtOnce = 4;
 constexpr int kWidest = kRegisters / 8;  // Vectors in a tile of several rows.
 
 // Rows that are rounded for a product, as by `split_rows` in backends/int8.py. After them come the
@@ -21,8 +22,8 @@ class Factors {
   const Dots dots_;
   const Index fewest_steps_;
 
-  void set(Index row, Index owner, const float* source, Index depth) {
-    rounded[row] = round_row<true>(source, depth, (*this)[row]), owners[row] = owner;
+  FT_INLINE void set(Index row, Index owner, float scale, const float* source, Index depth) {
+    rounded[row] = round_by(scale, source, depth, (*this)[row]), owners[row] = owner;
     if (dots_ == Dots::kPlain) PlainDots::append_excess((*this)[row], depth);
   }
 
@@ -40,15 +41,19 @@ class Factors {
 
   int8_t* operator[](Index row) const { return reinterpret_cast<int8_t*>(bytes[row]); }
 
+  static FT_INLINE float scale_for(const float* source, Index depth) {
+    return scale_of<true, int8_t>(source, depth);
+  }
+
   // It may overwrite the source.
-  void round(Index row, float* source, Index depth) {
-    set(row, row, source, depth);
+  void round(Index row, float scale, float* source, Index depth) {
+    set(row, row, scale, source, depth);
     if (!rounded[row].size || rounded[row].size >= fewest_steps_ * depth) return;
     for (Index e = 0; e < depth; e += kLanes) {
       const Vec kept = from_int8(load<Bytes>((*this)[row] + e)) * rounded[row].scale;
       store(source + e, load(source + e) - unfused(kept));
     }
-    set(count++, row, source, depth);
+    set(count++, row, scale_for(source, depth), source, depth);
   }
 };
 
@@ -95,17 +100,20 @@ __attribute__((noinline)) void tile(const Factors& x, const Panel& weight, Index
     const uint32_t excess = Way::kKeepsOffset ? uint32_t(rounded[r].sum) * kWeightOffset : 0;
     FT_UNROLL for (int v = 0; v < Wide; ++v) sums[r][v] = Bits{} - excess;
   }
-  for (Index line = 0; line < lines; line += Way::kLines) {
-    fetch.advance(Tall * Wide * kLanes, Way::kLines, weight.block_bytes);
-    Bits stored[Wide][Way::kLines];
-    FT_UNROLL for (int v = 0; v < Wide; ++v) {
-      FT_UNROLL for (int i = 0; i < Way::kLines; ++i) {
-        stored[v][i] = load<Bits>(columns[v] + (line + i) * kBlockLine);
-      }
-    }
-    FT_UNROLL for (int r = 0; r < Tall; ++r) {
+  for (Index line = 0; line < lines; line += kLinesAtOnce) {
+    fetch.advance(Tall * Wide * kLanes, kLinesAtOnce, weight.block_bytes);
+    FT_UNROLL for (int step = 0; step < kLinesAtOnce; step += Way::kLines) {
+      Bits stored[Wide][Way::kLines];
       FT_UNROLL for (int v = 0; v < Wide; ++v) {
-        sums[r][v] = Way::add(sums[r][v], stored[v], first + r * stride + 4 * line, 4 * lines);
+        FT_UNROLL for (int i = 0; i < Way::kLines; ++i) {
+          stored[v][i] = load<Bits>(columns[v] + (line + step + i) * kBlockLine);
+        }
+      }
+      FT_UNROLL for (int r = 0; r < Tall; ++r) {
+        const int8_t* factors = first + r * stride + 4 * (line + step);
+        FT_UNROLL for (int v = 0; v < Wide; ++v) {
+          sums[r][v] = Way::add(sums[r][v], stored[v], factors, 4 * lines);
+        }
       }
     }
   }

@@ -64,61 +64,81 @@ FT_INLINE auto folded(Vector x) {
     return x[0];
 }
 
-// As `ordered_dot` in backends/int8.py, for a multiple of 64 floats.
-FT_INLINE float ordered_dot(const float* a, const void* b, Index width) {
-  constexpr int kVectors = 64 / kLanes;
+// As `ordered_dot` in backends/int8.py. It takes the terms of 64 channels after another.
+struct OrderedSum {
+  static constexpr int kVectors = 64 / kLanes;
   Vec sums[kVectors] = {};
+
+  // The terms of a row's vector of this number.
+  FT_INLINE void add(int vector, Vec terms) { sums[vector % kVectors] += unfused(terms); }
+
+  FT_INLINE float total() {
+    FT_UNROLL for (int span = kVectors / 2; span > 0; span /= 2) {
+      FT_UNROLL for (int v = 0; v < span; ++v) sums[v] += sums[v + span];
+    }
+    return folded(sums[0]);
+  }
+};
+
+// For a multiple of 64 floats.
+FT_INLINE float ordered_dot(const float* a, const float* b, Index width) {
+  OrderedSum dot;
   for (Index e = 0; e < width; e += 64) {
-    FT_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Index at = e + v * kLanes;
-      sums[v] += unfused(load(a + at) * load(static_cast<const char*>(b) + 4 * at));
+    FT_UNROLL for (int v = 0; v < dot.kVectors; ++v) {
+      dot.add(v, load(a + e + v * kLanes) * load(b + e + v * kLanes));
     }
   }
-  FT_UNROLL for (int span = kVectors / 2; span > 0; span /= 2) {
-    FT_UNROLL for (int v = 0; v < span; ++v) sums[v] += sums[v + span];
-  }
-  return folded(sums[0]);
+  return dot.total();
 }
 
-template <int Span = 1>
-FT_INLINE Vec hadamard_lanes(Vec x) {
+// The Hadamard transform of Count vectors as one. Level by level, so that no step waits for the
+// one before it.
+template <int Count, int Span = 1>
+FT_INLINE void hadamard(Vec* x) {
   if constexpr (Span < kLanes) {
-    return hadamard_lanes<2 * Span>(partners<Span>(x) +
-                                    x * (lane_numbers() & Span ? splat(-1) : splat(1)));
+    const Vec signs = lane_numbers() & Span ? splat(-1) : splat(1);
+    FT_UNROLL for (int v = 0; v < Count; ++v) x[v] = partners<Span>(x[v]) + x[v] * signs;
+  } else {
+    constexpr int kApart = Span / kLanes;
+    FT_UNROLL for (int pair = 0; pair < Count / 2; ++pair) {
+      const int low = pair / kApart * 2 * kApart + pair % kApart;
+      const Vec a = x[low], b = x[low + kApart];
+      x[low] = a + b, x[low + kApart] = a - b;
+    }
   }
-  return x;
+  if constexpr (2 * Span < Count * kLanes) hadamard<Count, 2 * Span>(x);
 }
 
-// target = the Hadamard transform of each run of Size entries, which entry(i) gives in vectors.
+// target = the Hadamard transform of each run of Size entries.
 template <int Size, class Entry>
-FT_INLINE void hadamard(float* target, Index depth, Entry entry) {
-  constexpr int kVectors = Size / kLanes;
+FT_INLINE void transform_runs(float* target, Index depth, Entry entry) {
+  constexpr int kVectors = Size / kLanes, kTogether = std::min(kVectors, kRegisters / 4);
   for (Index start = 0; start < depth; start += Size) {
     Vec x[kVectors];
-    FT_UNROLL for (int v = 0; v < kVectors; ++v) x[v] = hadamard_lanes(entry(start + v * kLanes));
-    FT_UNROLL for (int span = 1; span < kVectors; span *= 2) {
-      FT_UNROLL for (int pair = 0; pair < kVectors / 2; ++pair) {
-        const int low = pair / span * 2 * span + pair % span;
-        const Vec a = x[low], b = x[low + span];
-        x[low] = a + b, x[low + span] = a - b;
-      }
+    FT_UNROLL for (int first = 0; first < kVectors; first += kTogether) {
+      FT_UNROLL for (int v = first; v < first + kTogether; ++v) x[v] = entry(start, v);
+      hadamard<kTogether>(x + first);
     }
+    if constexpr (kTogether < kVectors) hadamard<kVectors, kTogether * kLanes>(x);
     FT_UNROLL for (int v = 0; v < kVectors; ++v) store(target + start + v * kLanes, x[v]);
   }
 }
 
-// As `_spread` in backends/int8.py.
+// As `_spread` in backends/int8.py. entry(start, v) gives vector v of the run from `start` on.
 template <class Entry>
 FT_INLINE void spread(float* target, Index depth, Entry entry) {
   const Index size = mixed_together(depth), third = depth % 3 ? 0 : depth / 3;
-  size == 64    ? hadamard<64>(target, depth, entry)
-  : size == 128 ? hadamard<128>(target, depth, entry)
-                : hadamard<256>(target, depth, entry);
-  for (float* x = target; x < target + third; x += kLanes) {
-    const Vec a = load(x), b = load(x + third), c = load(x + 2 * third);
-    store(x, a - 2 * (b + c));
-    store(x + third, b - 2 * (a + c));
-    store(x + 2 * third, c - 2 * (a + b));
+  size == 64    ? transform_runs<64>(target, depth, entry)
+  : size == 128 ? transform_runs<128>(target, depth, entry)
+                : transform_runs<256>(target, depth, entry);
+  for (float* start = target; start < target + third; start += 4 * kLanes) {
+    FT_UNROLL for (int v = 0; v < 4; ++v) {
+      float* x = start + v * kLanes;
+      const Vec a = load(x), b = load(x + third), c = load(x + 2 * third);
+      store(x, a - 2 * (b + c));
+      store(x + third, b - 2 * (a + c));
+      store(x + 2 * third, c - 2 * (a + b));
+    }
   }
 }
 
@@ -127,32 +147,67 @@ struct Rounded {
   int32_t sum, size;  // Of the entries, and of their absolute values.
 };
 
-// Both rows have room for whole vectors, and the floats are padded with zeros. `InPairs` bounds the
-// sum of each two neighbours, as byte_dots.h needs it.
-template <bool InPairs = false, class Whole>
-Rounded round_row(const float* row, Index width, Whole* target) {
-  Ints peaks{};  // As integers, so that a NaN is the largest.
-  for (Index i = 0; i < width; i += kLanes) {
-    Ints size = load<Ints>(row + i) & 0x7fffffff;
-    if constexpr (InPairs) size = (Ints)((Vec)size + partners<1>((Vec)size)) & 0x7fffffff;
-    peaks = size > peaks ? size : peaks;
+// Within each four lanes, two from the first vector and two from the second.
+template <int Parity>
+struct Alternate {
+  static constexpr int of(int lane) {
+    return (lane & -4) + lane % 2 * 2 + Parity + (lane & 2) * kLanes / 2;
   }
-  if (lanes_not_at_most((Vec)peaks, splat(0x1.fffffep127f))) {
-    std::fill_n(target, width, 0);
-    return {kNan, 0, 0};
+};
+
+// The scale with which a row, padded with zeros to whole vectors, fits the type `Whole`. `InPairs`
+// bounds the sum of each two neighbours, as byte_dots.h needs it.
+template <bool InPairs, class Whole>
+FT_INLINE float scale_of(const float* row, Index width) {
+  // As integers, so that a NaN is the largest.
+  const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
+  const auto sizes = [row](Index i) { return (Vec)(load<Ints>(row + i) & 0x7fffffff); };
+  const auto peaks_of = [=](Vec a, Vec b) {
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+    if constexpr (!InPairs) return larger((Ints)a, (Ints)b);
+    return (Ints)(shuffle<Alternate<0>>(a, b, lanes) + shuffle<Alternate<1>>(a, b, lanes));
+  };
+  Ints peaks{};
+  Index i = 0;
+  for (; i + 3 * kLanes < width; i += 4 * kLanes) {
+    peaks = larger(peaks, larger(peaks_of(sizes(i), sizes(i + kLanes)),
+                                 peaks_of(sizes(i + 2 * kLanes), sizes(i + 3 * kLanes))));
   }
-  const float scale = std::max(largest((Vec)peaks), 1e-30f) /
-                      (InPairs ? 126.875f : std::numeric_limits<Whole>::max()),
-              inverse = 1 / scale;
+  for (; i < width; i += kLanes) peaks = larger(peaks, peaks_of(sizes(i), Vec{}));
+  if (lanes_not_at_most((Vec)peaks, splat(0x1.fffffep127f))) return kNan;
+  return std::max(largest((Vec)peaks), 1e-30f) /
+         (InPairs ? 126.875f : std::numeric_limits<Whole>::max());
+}
+
+// `target` has room for whole vectors.
+template <class Whole>
+FT_INLINE Rounded round_by(float scale, const float* row, Index width, Whole* target) {
+  if (scale != scale) return std::fill_n(target, width, 0), Rounded{kNan, 0, 0};
+  const auto whole = [row, inverse = 1 / scale](Index i) {
+    return nearest_integers(load(row + i) * inverse);
+  };
+  const auto size = [](Ints x) { return x < 0 ? -x : x; };
   Bits sums{}, sizes{};
-  for (Index i = 0; i < width; i += kLanes) {
-    const Ints whole = nearest_integers(load(row + i) * inverse);
-    sums += (Bits)whole, sizes += (Bits)(whole < 0 ? -whole : whole);
+  Index i = 0;
+  for (; sizeof(Whole) == 1 && i + 3 * kLanes < width; i += 4 * kLanes) {
+    const Ints a = whole(i), b = whole(i + kLanes), c = whole(i + 2 * kLanes),
+               d = whole(i + 3 * kLanes);
+    sums += (Bits)(a + b + (c + d)), sizes += (Bits)(size(a) + size(b) + (size(c) + size(d)));
+    store(target + i, low_bytes(a, b, c, d));
+  }
+  for (; i < width; i += kLanes) {
+    const Ints x = whole(i);
+    sums += (Bits)x, sizes += (Bits)size(x);
     if constexpr (sizeof(Whole) == 1) {
-      store(target + i, low_bytes(whole));
+      store(target + i, low_bytes(x));
     } else {
-      store(target + i, __builtin_convertvector(whole, Halves));
+      store(target + i, __builtin_convertvector(x, Halves));
     }
   }
   return {scale, int32_t(folded(sums)), int32_t(folded(sizes))};
+}
+
+template <bool InPairs = false, class Whole>
+Rounded round_row(const float* row, Index width, Whole* target) {
+  return round_by(scale_of<InPairs, Whole>(row, width), row, width, target);
 }

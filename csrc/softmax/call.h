@@ -39,6 +39,8 @@ struct SoftmaxCall {
   Index value_width() const { return v.channels(); }
   Index group() const { return heads() / key_heads(); }
   Index groups_each() const { return groups.size[3]; }  // 0 for the 3-D form, which has one.
+  // The backward pass sums scores as the tiles do, and a large scale magnifies any other rounding.
+  bool magnifies() const { return !(-1 <= scale && scale <= 1); }
 
   // The keys of query i's packed sequence, or all of them.
   Span sequence(Index i) const {

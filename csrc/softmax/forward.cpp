@@ -4,6 +4,7 @@
 #include "core/matrix_unit.h"
 #include "softmax/results.h"
 #include "softmax/rows.h"
+#include "softmax/short.h"
 #include "softmax/sweep.h"
 
 namespace {
@@ -177,13 +178,17 @@ class TiledAttention {
 class Attention {
   const SoftmaxForward& call_;
   const Index few_;
+  const bool may_be_short_ = ShortAttention::suits(call_);
   std::optional<TiledAttention> tiled_;
+  std::optional<ShortAttention> short_;
   std::optional<RowAttention> rows_;
 
  public:
   Attention(const SoftmaxForward& call, Index few) : call_(call), few_(few) {}
 
   void operator()(const QueryBlock& block, const QueryBlock* next, RunningSums* running = nullptr) {
+    const Span keys = may_be_short_ ? ShortAttention::keys_for(call_, block) : Span{0, -1};
+    if (keys.size()) return (short_ ? *short_ : short_.emplace(call_)).run(block, keys, next);
     if (block.count > few_)
       return (tiled_ ? *tiled_ : tiled_.emplace(call_)).run(block, next, running);
     if (!rows_) rows_.emplace(call_, few_);
@@ -217,9 +222,9 @@ void softmax(const SoftmaxForward& call) {
   if (!call.batch() || !call.length()) return;
   prepare_output(call.output);
   if (call.wide_output) prepare_output(call.wide_output);
-  // The backward pass sums scores as the tiles do, and a large scale magnifies any other rounding.
-  const Index few = -1 <= call.scale && call.scale <= 1 ? kFewQueries : 0;
-  if (call.length() <= few && !call.cu_seqlens && !call.indices) return decode(call);
+  const Index few = call.magnifies() ? 0 : kFewQueries;
+  const bool is_tiny = call.length() > 1 && call.keys() <= kTile && ShortAttention::suits(call);
+  if (call.length() <= few && !is_tiny && !call.cu_seqlens && !call.indices) return decode(call);
   if (call.groups_each()) return attend_by_groups(call, few);
   for_all_blocks(call, [&] { return Attention(call, few); });
 }

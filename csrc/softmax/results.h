@@ -36,6 +36,10 @@ class HeadResults {
     if (call_.wide_output) {
       Rows::of_head(call_.wide_output, n_, h_).write(position, wide_sums, factor);
     }
+    write_statistics(position, peak, total);
+  }
+
+  FT_INLINE void write_statistics(Index position, float peak, float total) const {
     if (call_.lse) call_.lse.at<float>(n_, position, h_) = peak + std::log(total);
     if (call_.peak) {
       call_.peak.at<float>(n_, h_, position) = peak == -kInfinity ? 0 : peak;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 
 #include "core/runtime.h"
 #include "softmax/scores.h"
@@ -15,39 +14,52 @@ struct Blocks {
   std::vector<QueryBlock> list;
   std::vector<int32_t> order;
 
-  // Calls visit(block, next) for one part of a head. At the end, `next` is `after`.
+  // Calls visit(block, next) for one part of a head. At the end, `next` is null.
   template <class Visit>
-  void for_each(const Schedule& schedule, Index n, Index h, Index part, Visit visit,
-                const QueryBlock* after = nullptr) {
+  void for_each(const Schedule& schedule, Index n, Index h, Index part, Visit visit) {
     schedule.list(n, h, part, list, order);
     for (size_t i = 0; i < list.size(); ++i) {
-      visit(list[i], i + 1 < list.size() ? &list[i + 1] : after);
+      visit(list[i], i + 1 < list.size() ? &list[i + 1] : nullptr);
     }
   }
 };
 
 // Runs worker(block, next) on all blocks of all heads, in any order. A task is a part of a head.
-// If heads are short and many it is a run of them, so that one is fetched during the one before.
+// If each sequence is one block, it is a run of heads, so that one is fetched during the one
+// before.
 template <class MakeWorker>
 void for_all_blocks(const SoftmaxCall& call, MakeWorker make_worker) {
-  constexpr Index kTasksPerThread = 8, kLongestRun = 8;
+  constexpr Index kTasksPerThread = 8;
   const Index heads = call.batch() * call.heads(), threads = threads_for(call.work(), call.threads);
   if (!heads || !call.length()) return;
   const Index wanted = kTasksPerThread * threads;
   const Index largest = call.int8 ? 4 * kLargestBlock : kLargestBlock;  // Rounding outlasts a copy.
   const Schedule schedule(call, largest, threads == 1 ? 1 : ceil_div(wanted, heads));
-  const bool in_runs = !call.indices && schedule.blocks() == 1;
-  const Index run = in_runs ? std::clamp<Index>(heads / (2 * wanted), 1, kLongestRun) : 1;
-  run_tasks(ceil_div(heads, run) * schedule.parts(), threads, [&] {
-    return [&, worker = make_worker(), blocks = Blocks()](Index task) mutable {
-      const Index first = task / schedule.parts() * run, end = std::min(first + run, heads);
-      for (Index head = first; head < end; ++head) {
-        std::optional<QueryBlock> after;
-        if (head + 1 < end)
-          after = schedule.block((head + 1) / call.heads(), (head + 1) % call.heads(), 0);
+  if (call.indices || schedule.blocks() > std::max<Index>(call.cu_seqlens.size[0] - 1, 1)) {
+    return run_tasks(heads * schedule.parts(), threads, [&] {
+      return [&, worker = make_worker(), blocks = Blocks()](Index task) mutable {
+        const Index head = task / schedule.parts();
         blocks.for_each(schedule, head / call.heads(), head % call.heads(), task % schedule.parts(),
-                        std::ref(worker), after ? &*after : nullptr);
+                        std::ref(worker));
+      };
+    });
+  }
+  const Index count = heads * schedule.blocks(), longest = call.cu_seqlens ? 4 : 8;
+  const Index run = std::clamp<Index>(count / (2 * wanted), 1, longest);
+  const auto block_at = [&](Index i) {
+    const Index sequence = i / call.heads();
+    return schedule.block(sequence / schedule.blocks(), i % call.heads(),
+                          sequence % schedule.blocks());
+  };
+  run_tasks(ceil_div(count, run), threads, [&] {
+    return [&, worker = make_worker()](Index task) mutable {
+      const Index end = std::min((task + 1) * run, count);
+      QueryBlock next = block_at(task * run);
+      for (Index i = task * run + 1; i < end; ++i) {
+        const QueryBlock block = std::exchange(next, block_at(i));
+        worker(block, &next);
       }
+      worker(next, nullptr);
     };
   });
 }
@@ -65,30 +77,38 @@ void sweep(const Call& call, const QueryBlock& block, const QueryBlock* next_blo
            std::vector<Tile>& tiles, const Touched& touched, Open open, Meet meet, Close close) {
   const Index count = ceil_div(block.count, kTile);
   while (Index(tiles.size()) < count) tiles.emplace_back(call);
+  // The end of a block's tiles, from `tile` on, that are open when they meet these keys.
+  const auto reached = [&](const QueryBlock& queries, const KeyTile& keys, Index tile) {
+    const Index newest = keys.positions[keys.count - 1];
+    for (; tile * kTile < queries.count; ++tile) {
+      const Span reach = call.reach(queries.position(tile * kTile), queries.sequence);
+      if (keys.ascending && reach.first > newest) break;
+    }
+    return tile;
+  };
   Index opened = 0, closed = 0;
   KeyTile keys(call, block);
   for (bool more = keys.next(); more;) {
     KeyTile following = keys;
     more = following.next();
     const Index newest = keys.positions[keys.count - 1];
-    for (; opened < count; ++opened) {
-      const Span reach = call.reach(block.position(opened * kTile), block.sequence);
-      if (keys.ascending && reach.first > newest) break;
+    for (const Index end = reached(block, keys, opened); opened < end; ++opened) {
       open(tiles[opened], opened);
     }
     Index done = closed;
     while (done < opened && (!more || (keys.ascending && tiles[done].last_key() <= newest))) ++done;
 
     Upcoming& upcoming = Upcoming::fresh();
-    if (closed < done) block.announce(upcoming, closed, touched.on_closing);
+    const auto announce_meeting = [&](const QueryBlock& queries, const KeyTile& with, Index from) {
+      with.announce(upcoming, touched.by_key);
+      queries.announce(upcoming, from, reached(queries, with, from), touched.on_opening);
+    };
     if (more) {
-      block.announce(upcoming, opened, touched.on_opening);
-      following.announce(upcoming, touched.by_key);
+      announce_meeting(block, following, opened);
     } else if (next_block) {
-      next_block->announce(upcoming, 0, touched.on_opening);
-      KeyTile first(call, *next_block);
-      if (first.next()) first.announce(upcoming, touched.by_key);
+      if (KeyTile first(call, *next_block); first.next()) announce_meeting(*next_block, first, 0);
     }
+    block.announce(upcoming, closed, done, touched.on_closing);
 
     meet(keys, tiles.data() + closed, tiles.data() + opened);
     for (; closed < done; ++closed) close(tiles[closed]);

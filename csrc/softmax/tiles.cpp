@@ -86,10 +86,10 @@ void Schedule::list_by_group(Index n, Index h, Span queries, Span wanted,
   }
 }
 
-void QueryBlock::announce(Upcoming& upcoming, Index tile, Tensors tensors) const {
-  const Index first = tile * kTile;
+void QueryBlock::announce(Upcoming& upcoming, Index tile, Index end_tile, Tensors tensors) const {
+  const Index first = tile * kTile, end = std::min(end_tile * kTile, count);
   for (const Tensor* tensor : tensors) {
-    Rows::of_head(*tensor, n, h).announce(upcoming, std::min(kTile, count - first), [&](Index i) {
+    Rows::of_head(*tensor, n, h).announce(upcoming, end - first, [&](Index i) {
       return position(first + i);
     });
   }

@@ -26,7 +26,7 @@ struct QueryBlock {
   Span reach(const SoftmaxCall& call) const {
     return {call.reach(start, sequence).first, call.reach(start + count - 1, sequence).last};
   }
-  void announce(Upcoming& upcoming, Index tile, Tensors tensors) const;
+  void announce(Upcoming& upcoming, Index tile, Index end_tile, Tensors tensors) const;
 };
 
 // Cuts each head's queries into blocks, and the blocks into parts of about equal work.

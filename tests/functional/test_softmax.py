@@ -80,6 +80,38 @@ def test_packed_sequences(options):
     check(**random_qkv(1, 200, 200, 2, 1, 8, 8), cu_seqlens=cu_seqlens, **options)
 
 
+@pytest.mark.parametrize("width", [16, 48])
+@pytest.mark.parametrize(
+    ("length", "keys"), [(2, 1), (3, 64), (3, 65), (15, 15), (65, 256), (130, 131), (9, 257)]
+)
+def test_short_sequences_of_narrow_heads(length, keys, width):
+    check(**random_qkv(2, length, keys, 6, 3, width, 32), scale=-0.3, return_lse=True)
+
+
+def test_short_sequences_with_padding_on_either_side_or_within():
+    inputs, real = random_qkv(6, 20, 40, 2, 2, 32, 32), torch.ones(6, 40, dtype=torch.bool)
+    real[0, 17:] = real[1, :39] = real[2, :3] = real[2, 30:] = real[3, 5] = real[4] = False
+    inputs["k"][~real] = inputs["v"][~real] = torch.nan
+    check(**inputs, key_mask=real)
+
+
+@pytest.mark.parametrize("window", [(18, 29), (19, 28), (19, 29)])
+def test_a_window_that_just_hides_a_key_of_a_short_sequence(window):
+    check(**random_qkv(1, 20, 30, 2, 2, 16, 16), window=window)
+
+
+@pytest.mark.parametrize("lengths", [[1, 0, 70, 5, 33] * 6, [300, 2, 256, 700]])
+def test_short_packed_sequences(lengths):
+    cu_seqlens = torch.tensor([0, *lengths]).cumsum(0)
+    total = sum(lengths)
+    check(**random_qkv(1, total, total, 4, 2, 32, 16), cu_seqlens=cu_seqlens)
+
+
+def test_short_sequences_within_one_projection():
+    q, k, v = torch.randn(3, 21, 3, 4, 32).unbind(2)
+    check(q=q, k=k[:1].expand_as(k), v=v)
+
+
 def test_any_strides():
     q = torch.randn(16, 2, 70, 2).permute(3, 2, 1, 0)
     k = torch.randn(1, 70, 1, 16).expand(2, 70, 2, 16)

@@ -18,7 +18,7 @@ from fast_transformers.backends import native
 from fast_transformers.backends.calls import Linear
 from fast_transformers.backends.native import _dense, _library
 from fast_transformers.backends.portable import geglu, swiglu, tanh_gelu
-from fast_transformers.functional.dense import gated, linear
+from fast_transformers.functional.dense import activate, gated, linear
 
 each_build = pytest.mark.parametrize("kernels", _library.supported_builds(), indirect=True)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -188,6 +188,14 @@ def test_activations_far_from_zero(activation):
     module.weight.fill_(1)
     x = torch.cat([x, -x])[:, None]
     assert_close(project(module, x, activation), activation(x.double()))
+
+
+@each_build
+def test_gelu_everywhere(kernels, launched):
+    x = torch.linspace(-8, 8, 1 << 17).view(-1, 128)
+    error = (activate(x, "gelu").double() - gelu(x.double())).abs()
+    assert launched == ["activate"]
+    assert (error <= 4e-7 * x.abs()).all()
 
 
 NORMS = [
