@@ -11,6 +11,7 @@ constexpr int kTallest = (kRegisters - 1) / (kGroup + 1);  // Rows of x that do.
 constexpr Index kChunk = 64;                               // Outputs that are finished together.
 constexpr Index kTaskBytes = 1 << 19;  // Of W. A thread's share is cut into tasks no smaller.
 constexpr Index kMostTasksPerThread = 16;
+constexpr Index kAhead = 4608;  // Bytes. Short rows are fetched so far ahead, and others by one.
 
 template <Dtype Type>
 struct Entries {
@@ -90,13 +91,14 @@ void dots(Matrix target, Matrix x, Index rows, Rows weight, Index first, Index a
   group.whole = weight.width - rest;
   group.ends = rest ? ends : nullptr;
   group.pace = ceil_div(kLanes * Weight::kBytes, ceil_div(rows - 1, kTallest) + (rows == 1));
+  const Index ahead = std::max<Index>(kAhead / std::max<Index>(weight.row_bytes, 1), 1) * weight.row_bytes;
   for (Index j = 0; j < count; ++j) {
     FT_UNROLL for (int r = 0; r < kGroup; ++r) {
       const Index row = std::min(first + r * apart + j, last);
       group.rows[r] = weight.address(row);
       if (rest) weight.columns(group.whole, rest).read(row, ends + r * kLanes);
     }
-    group.ahead = weight.row_bytes;
+    group.ahead = ahead;
     dot_tiles<Weight>(target.from(0, j), x, rows, group);
   }
 }

@@ -35,7 +35,7 @@ struct Plan {
                    kBlockOutputs;
     across = ceil_div(call.outputs(), task_columns);
     rounds_together = 1 < call.rows() && call.rows() <= task_rows &&
-                      threads_for(3. * call.rows() * call.depth(), threads) > 1;
+                      threads_for(call.rows() * call.depth(), threads) > 1;
   }
 };
 
@@ -128,6 +128,10 @@ class Worker {
   Worker(const Arguments& call, const Plan& plan, const RoundedRows* shared)
       : call_(call), plan_(plan), x_(shared ? *shared : own_) {
     if (call.dots == Dots::kUnit) unit_.emplace();
+    // Other cores rounded most of them, and the first tile would wait for one line after another.
+    for (Index i = 0; shared && i < call.rows(); ++i) {
+      for (Index e = 0; e < depth_; e += kBlockLine) prefetch(uintptr_t(x_[i] + e));
+    }
   }
 
   void operator()(Index task) {

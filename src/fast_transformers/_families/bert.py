@@ -27,6 +27,7 @@ ENCODER = Part(
         "embedding.positions": "embeddings.position_embeddings",
         "embedding.types": "embeddings.token_type_embeddings",
         "embedding.norm": "embeddings.LayerNorm",
+        "pooler": "pooler.dense",
     },
     layers="encoder.layer",
     layer_modules={

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from .._layers.dense import dropped
+from .._layers.dense import dropped, project
 from .._layers.embeddings import Embeddings
 from .._replay.passes import may_replay_pass, replayed_pass
 from .._support import memory as pool
@@ -22,6 +23,7 @@ class Body(nn.Module):
         super().__init__()
         self.embedding, self.dropout = embedding, nn.Dropout(plan.last_dropout)
         self.stack: Any = stack
+        self.pooler: nn.Module | None = None  # The Linear of BERT's pooler.
         self.causal, self.cross, self.rotary = plan.causal, plan.cross, plan.rope is not None
         #: Whether it matters how far apart two tokens lie in the batch, apart from their positions.
         self.counts_distance = plan.buckets is not None or SLIDING in plan.kinds()
@@ -36,7 +38,8 @@ class Body(nn.Module):
         memory: Tensor | None = None,
         memory_real: Tensor | None = None,
         skip_padding: bool = False,
-    ) -> Tensor:
+        pool: bool = False,
+    ) -> Any:
         """The last state, (N, L, width).
 
         A padded token that sees no key gets zeros from attention. T5 and MPNet give it a mean.
@@ -50,6 +53,7 @@ class Body(nn.Module):
             memory_real: Bool (N, S).
             skip_padding: Padded positions give zeros. They are not computed, unless there is a
                 memory, or leaving them out would bring real tokens nearer to each other.
+            pool: Also returns tanh(pooler(the first state)). It excludes `skip_padding`.
         """
         if self.cross and memory is None:
             raise ValueError("memory is None, but this stack has cross attention.")
@@ -57,7 +61,7 @@ class Body(nn.Module):
         real, memory_real = _if_padded(real), _if_padded(memory_real)
         if skip_padding and real is not None and self._can_pack(real):
             return self._run_packed(tokens, real)
-        y = self.run(*tokens, real, memory, memory_real)
+        y = self.run(*tokens, real, memory, memory_real, pool=pool)
         return y.where(real[..., None], 0) if skip_padding and real is not None else y
 
     def run(
@@ -69,14 +73,15 @@ class Body(nn.Module):
         memory: Tensor | None = None,
         memory_real: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
-    ) -> Tensor:
+        pool: bool = False,
+    ) -> Any:
         """All the arithmetic. The first three arguments come from `embedding.checked`."""
         if may_replay_pass(self, inputs):
             each = "NL" if cu_seqlens is None else ".L"
             places = [x if x is None else _for_each(x, inputs) for x in (positions, types)]
             given = inputs, *places, real, memory, memory_real, cu_seqlens
             axes = each.ljust(inputs.dim(), "."), each, each, each, "NS.", "NS", "B"
-            if (y := replayed_pass(self, Body.run, given, axes)) is not None:
+            if (y := replayed_pass(self, Body.run, given, axes, pool)) is not None:
                 return y
         x = self.embedding.embed(inputs, positions, types)
         if self.cross:
@@ -84,7 +89,8 @@ class Body(nn.Module):
         else:
             rotary = positions if self.rotary else None
             x = self.stack(x, length_mask=real, cu_seqlens=cu_seqlens, positions=rotary)
-        return dropped(self.dropout, x)
+        x = dropped(self.dropout, x)
+        return (x, torch.tanh(project(self.pooler, x[:, 0]))) if pool else x
 
     def _can_pack(self, real: Tensor) -> bool:
         if self.cross or not can_read(real) or not real.any():

@@ -59,6 +59,7 @@ class Part:
         layer_types: Those that it may have.
         output: The name of its result's class in transformers.modeling_outputs.
         pooler: The name of its child that pools the last state. That may be None, or absent.
+            If `modules` has its Linear, a Body can do its work.
         embed: Makes Body's `inputs` of (their module, its first argument), if that holds no ids.
         ignores: Those of Body's arguments that their forward accepts, and does nothing with.
         applies: Tells the parts of one class apart.
@@ -152,6 +153,8 @@ class Part:
         if module.training:
             require(self.fields.get("layer_dropout", ""), plan.layer_dropout, [0, None])
         body = build(plan)
+        if "pooler" in self.modules and getattr(module, "pooler", None) is not None:
+            body.pooler = nn.Linear(plan.width, plan.width, device="meta")
         _borrowing.fill(body, module, self.links(plan), self.is_transposed)
         _borrowing.check_dtypes(body, self.clamps_float16)
         return body.train(module.training)

@@ -1,6 +1,7 @@
 """What a published model does to its tokens before its first layer."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from .._support.values import can_read, require
 from .dense import dropped, embed, normalize
 
 _SIGNIFICANT_BITS = {torch.bfloat16: 8, torch.float16: 11}
+_FEW_IDS = 64
 
 
 class Embeddings(nn.Module):
@@ -93,10 +95,21 @@ def _rows_of(table: nn.Module | None, ids: Tensor, what: str, offset: int = 0) -
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{what} is {ids.dtype}, but must be int32 or int64.")
     if (rows := getattr(table, "num_embeddings", None)) is not None and ids.numel():
-        low, high = map(Tensor.item, ids.aminmax()) if can_read(ids) else ids.aminmax()
-        problem = f"{what} is outside those that the model has, 0 to {rows - offset - 1}."
-        require((low >= -offset) & (high < rows - offset), problem, IndexError)
+        low, high = _extremes(ids)
+        if (fits := (low >= -offset) & (high < rows - offset)) is not True:
+            problem = f"{what} is outside those that the model has, 0 to {rows - offset - 1}."
+            require(fits, problem, IndexError)
     return ids.long()
+
+
+def _extremes(ids: Tensor) -> Any:
+    """As numbers where they can be read. For one short text, Python finds them sooner."""
+    if not can_read(ids):
+        return ids.aminmax()
+    if ids.dim() == 2 and ids.shape[0] == 1 and ids.shape[1] <= _FEW_IDS:
+        (row,) = ids.tolist()
+        return min(row), max(row)
+    return map(Tensor.item, ids.aminmax())
 
 
 def _rounded(value: float, dtype: torch.dtype) -> float:

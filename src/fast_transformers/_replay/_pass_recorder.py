@@ -60,7 +60,8 @@ class PassRecorder(TorchFunctionMode):
     def finish(self, result: Any) -> PassRecording:
         constants = [x for x, kind in self._real.values() if kind == "constant"]
         preparations = [preparation for preparation, _ in self._preparations.values()]
-        return PassRecording(self._calls, preparations, self._place(result), constants)
+        results = list(map(self._place, result if type(result) is tuple else [result]))
+        return PassRecording(self._calls, preparations, results, constants)
 
     def note_call(self, kernel: str, fields: Mapping[str, Any]) -> None:
         with without_function_modes():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from math import prod
 from typing import Any, NamedTuple
 
@@ -57,39 +57,41 @@ class Preparation(NamedTuple):
 
 class PassRecording:
     """A run's values are SCRATCH, each size in use, the address of each slot of scratch memory,
-    that of the result, and those of the given tensors.
+    those of the results, and those of the given tensors.
     """
 
     def __init__(
         self,
         calls: Sequence[tuple[str, dict[str, Any]]],
         preparations: Sequence[Preparation],
-        result: Place,
+        results: Sequence[Place],
         constants: list[Tensor],
     ) -> None:
-        output, view, dtype = result
-        is_whole = view.is_contiguous() and not view.offset and output.bytes is not None
-        if not (is_whole and same(output.bytes, prod(view.shape) * dtype.itemsize)):
-            raise Unrecordable("The result is no new tensor.")
+        outputs = [x.memory for x in results]
+        if not all(map(_is_new, results)) or len(set(outputs)) < len(outputs):
+            raise Unrecordable("A result is no new tensor.")
         self._preparations, self._constants = preparations, constants  # The calls point into those.
-        self._like = torch.empty(0, dtype=dtype, device="cpu")
         #: The dtypes in which it multiplies matrices of floats.
         self.products = {fields["x"].dtype for kernel, fields in calls if kernel == "linear"}
 
         def scratch(fields: dict[str, Any]) -> Iterator[tuple[Memory, tuple[str, int]]]:
             for x in fields.values():
-                if isinstance(x, Place) and x.memory.bytes and x.memory is not output:
+                if isinstance(x, Place) and x.memory.bytes and x.memory not in outputs:
                     symbols, factor = parts(x.memory.bytes)
                     yield x.memory, (symbols, aligned(factor))
 
         slots, slot_sizes = share_slots([dict(scratch(fields)) for _, fields in calls])
         words = [word for _, fields in calls for x in fields.values() for _, word in _words(x)]
         used = [parts(x) for x in words if isinstance(x, Size)]
-        shape = list(map(parts, view.shape))
-        sizes = list(dict.fromkeys([*used, *shape, *slot_sizes]))
+        shapes = [list(map(parts, x.view.shape)) for x in results]
+        sizes = list(dict.fromkeys(chain(used, *shapes, slot_sizes)))
         self._terms = list({symbols for symbols, _ in sizes})
         self._sizes = [(self._terms.index(symbols), factor) for symbols, factor in sizes]
-        self._shape, self._slots = ([sizes.index(x) for x in some] for some in (shape, slot_sizes))
+        self._slots = list(map(sizes.index, slot_sizes))
+        self._results = [
+            (torch.empty(0, dtype=x.dtype, device="cpu"), list(map(sizes.index, shape)))
+            for x, shape in zip(results, shapes, strict=True)
+        ]
         first_slot = 1 + len(sizes)
         at_output = first_slot + len(slot_sizes)
 
@@ -98,10 +100,12 @@ class PassRecording:
             if not prod(x.view.shape):
                 return 0, None
             if x.memory.index is not None:
-                return start, at_output + 1 + x.memory.index
+                return start, at_output + len(outputs) + x.memory.index
             if x.memory.bytes is None:
                 return x.memory.address + start, None
-            return start, at_output if x.memory is output else first_slot + slots[x.memory]
+            if x.memory in outputs:
+                return start, at_output + outputs.index(x.memory)
+            return start, first_slot + slots[x.memory]
 
         def patches(name: str, x: Any) -> Iterator[native.Patch]:
             if isinstance(x, Place):
@@ -124,8 +128,8 @@ class PassRecording:
             0,
         )
 
-    def replay(self, given: list[Tensor], symbols: dict[str, int]) -> Tensor | None:
-        """The result, or None if its working memory would be too much to keep for the next."""
+    def replay(self, given: list[Tensor], symbols: dict[str, int]) -> Any:
+        """The result or several, or None if its working memory would be too much to keep."""
         terms = [prod(map(symbols.__getitem__, term)) for term in self._terms]
         sizes = [terms[term] * factor for term, factor in self._sizes]
         slots = [sizes[i] for i in self._slots]
@@ -133,13 +137,19 @@ class PassRecording:
             return None
         for preparation in self._preparations:
             preparation.run(given, symbols)
+        results = [memory.empty(like, [sizes[i] for i in shape]) for like, shape in self._results]
         # Few sizes of it, so that the pool has one at hand. Only touched pages take memory.
-        scratch = memory.empty(self._like, (1 << needed.bit_length(),), torch.uint8)
-        result = memory.empty(self._like, [sizes[i] for i in self._shape])
+        scratch = memory.empty(results[0], (1 << needed.bit_length(),), torch.uint8)
         addresses = list(accumulate(slots, initial=scratch.data_ptr()))
-        addresses[-1] = result.data_ptr()
-        self.program.replay([native.SCRATCH, *sizes, *addresses, *map(Tensor.data_ptr, given)])
-        return result
+        addresses[-1:] = map(Tensor.data_ptr, results + given)
+        self.program.replay([native.SCRATCH, *sizes, *addresses])
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def _is_new(x: Place) -> bool:
+    """Whether it is all of some memory that the calls fill."""
+    is_whole = x.view.is_contiguous() and not x.view.offset and x.memory.bytes is not None
+    return is_whole and same(x.memory.bytes, prod(x.view.shape) * x.dtype.itemsize)
 
 
 def _words(field: Any) -> list[tuple[int, Any]]:

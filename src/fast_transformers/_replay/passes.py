@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from operator import is_
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from ._replayer import Slot, may_replay
 from ._sizes import BATCH, LARGEST, Size
 from .steps import Guard
 
+_Result = TypeVar("_Result")  # A new tensor, or a tuple of those.
 _ATTRIBUTE = "_passes"
 _MOST_KEYS = 64
 #: For each loose tensor, the symbols of its sizes and then its strides. No axis has these letters.
@@ -34,13 +35,7 @@ class _Passes(Memo):
         twin.__dict__.update(vars(module))
         twin.__dict__.pop(_ATTRIBUTE, None)
         self._names, self._values = list(vars(twin)), list(vars(twin).values())
-        is_sealed = getattr(module, "is_sealed", False)
-        self.guard = Guard(twin, is_sealed)
-        # A lazy tensor may run a sealed module again, unknown to its owner.
-        self._unguarded = (
-            self.guard.weights if is_sealed and getattr(module, "may_run_late", True) else []
-        )
-        self._addresses = list(map(Tensor.data_ptr, self._unguarded))
+        self.guard = Guard(twin, getattr(module, "is_sealed", False))
         self.is_plain = self.guard.is_plain and not any(
             getattr(x, "_counts_calls", False) for x in self.guard.modules
         )
@@ -57,7 +52,6 @@ class _Passes(Memo):
             (id(module), type(module), list(now)) == (self.owner, self._kind, self._names)
             and all(map(is_, now.values(), self._values))
             and self.guard.holds()
-            and list(map(Tensor.data_ptr, self._unguarded)) == self._addresses
         )
 
 
@@ -70,12 +64,12 @@ def may_replay_pass(module: nn.Module, x: Any) -> bool:
 
 def replayed_pass(
     module: nn.Module,
-    code: Callable[..., Tensor],
+    code: Callable[..., _Result],
     inputs: Sequence[Tensor | None],
     axes: Sequence[str],
     *options: Any,
     loose: Sequence[Tensor | None] = (),
-) -> Tensor | None:
+) -> _Result | None:
     """code(module, *inputs, *loose, *options), or None if the caller has to run it.
 
     `axes` names each axis of each input: N is the batch, L and S are lengths, and any other letter
@@ -109,7 +103,7 @@ def replayed_pass(
             symbols.update(zip(letters, x.shape + x.stride(), strict=False))
             given.append(x)
     try:
-        return recording.replay(given, symbols)
+        return recording.replay(given, symbols)  # type: ignore[no-any-return]
     except ValueError:  # A check before the kernels failed. The code itself has the words for it.
         return None
 
@@ -156,7 +150,7 @@ def _passes_of(module: nn.Module) -> _Passes | None:
 
 def _record(
     module: nn.Module,
-    code: Callable[..., Tensor],
+    code: Callable[..., Any],
     kinds: tuple[Any, ...],
     loose_kinds: tuple[Any, ...],
     options: tuple[Hashable, ...],

@@ -56,6 +56,8 @@ class Snapshot:
 
     def __init__(self, containers: Iterable[Any]) -> None:
         containers = list(containers)
+        self._empty = [x for x in containers if not x]  # Most are, and that is the least to ask.
+        containers = list(filter(None, containers))
         self._dicts = [x for x in containers if isinstance(x, dict)]
         self._versions = dict_versions(self._dicts)
         self._contents, self._essence = self._read(), self._without_memos()
@@ -72,6 +74,8 @@ class Snapshot:
         return [x for item in items if Memo not in type(item[1]).__mro__ for x in item]
 
     def holds(self) -> bool:
+        if any(self._empty):
+            return False
         for container, entries in self._others:  # They keep no version.
             if not _are_same(_entries(container), entries):
                 return False

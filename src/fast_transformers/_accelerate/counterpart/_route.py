@@ -98,18 +98,21 @@ class Counterpart(Route):
         if any(x.dtype is not built.weights[0].dtype for x in floats):
             raise Lacking("its inputs are not of its dtype")
 
+        pooled = None
         if wants_cache or cache is not None:
             if not (part.causal and wants_cache):
                 raise Lacking("it is given a cache, or use_cache, that it does not fill")
             if is_padded(found["inputs"], found.get("real")):
                 raise Lacking("it fills a cache while its padding is skipped")
             hidden, cache = _decoded(model, body, without_laziness(found), cache)
+        elif body.pooler is not None and not is_padded(found["inputs"], found.get("real")):
+            hidden, pooled = body(**without_laziness(found), pool=True)
         else:
             hidden = through_stack(body, found, built.weights, draws=model.training)
 
         results = {"last_hidden_state": hidden} | ({} if cache is None else {"cache": cache})
         if pooler is not None:
-            results["pooler_output"] = pooler(hidden)
+            results["pooler_output"] = pooler(hidden) if pooled is None else pooled
         output = getattr(modeling_outputs, part.output)(**results)
         return output if _wants_dict(config, given) else output.to_tuple()
 

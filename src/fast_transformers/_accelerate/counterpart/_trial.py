@@ -62,12 +62,14 @@ def _matches(part: Part, model: Any, inputs: Any) -> bool:
     if part.cross:
         memory = _waves(model, 2, 3, model.config.hidden_size)
         theirs["encoder_hidden_states"] = ours["memory"] = memory
-    expected = model(**theirs, return_dict=True).last_hidden_state.float()
-    error = (part.borrow(model)(**ours).float() - expected).norm()
+    expected, body = model(**theirs, return_dict=True), part.borrow(model)
+    found = [body(**ours)] if body.pooler is None else body(**ours, pool=True)
     is_exact = model.dtype is torch.float32 and not any(
         isinstance(x, Int8Weight) for x in model.parameters()
     )
-    return bool(error <= (_TOLERANCE if is_exact else _ROUGH_TOLERANCE) * expected.norm())
+    tolerance = _TOLERANCE if is_exact else _ROUGH_TOLERANCE
+    pairs = zip(found, expected.values(), strict=False)
+    return all((x.float() - y.float()).norm() <= tolerance * y.float().norm() for x, y in pairs)
 
 
 def _waves(model: Any, *shape: int) -> Tensor:

@@ -60,7 +60,7 @@ def decode(
 class _Twin(nn.Module):
     """A body's arithmetic, for tokens that follow stored ones."""
 
-    is_sealed, may_run_late = True, False  # The route watches the weights before each call.
+    is_sealed = True  # The route watches the weights before each call.
 
     def __init__(self, body: Body, heads: int) -> None:
         super().__init__()

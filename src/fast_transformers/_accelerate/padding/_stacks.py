@@ -1,6 +1,7 @@
 """A stack of our own layers among lazy tensors. It knows how to leave out padding exactly."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any
 
 import torch
@@ -45,7 +46,8 @@ def through_stack(
         if x is not None
     }
     scope.has_skipped = True
-    number = scope.record(stack, ((), kept), weights, rows if draws else None)
+    # By then, a weight may lie elsewhere. A copy has no recording that points to where it was.
+    number = scope.record(lambda **late: copy(stack)(**late), ((), kept), weights, rows if draws else None)
     return Lazy.of(rows, scope, Slot(number, 0))
 
 
