@@ -91,7 +91,8 @@ void dots(Matrix target, Matrix x, Index rows, Rows weight, Index first, Index a
   group.whole = weight.width - rest;
   group.ends = rest ? ends : nullptr;
   group.pace = ceil_div(kLanes * Weight::kBytes, ceil_div(rows - 1, kTallest) + (rows == 1));
-  const Index ahead = std::max<Index>(kAhead / std::max<Index>(weight.row_bytes, 1), 1) * weight.row_bytes;
+  const Index ahead =
+      std::max<Index>(kAhead / std::max<Index>(weight.row_bytes, 1), 1) * weight.row_bytes;
   for (Index j = 0; j < count; ++j) {
     FT_UNROLL for (int r = 0; r < kGroup; ++r) {
       const Index row = std::min(first + r * apart + j, last);

@@ -68,14 +68,16 @@ struct RoundedRows : Factors {
     for (Index i = begin; i < end; ++i) {
       float* const row = spare[i % 2];
       const float* source = padded_row(x, first + i, depth, row);
-      const uintptr_t later = uintptr_t(x.address(first + std::min(i + 2, end - 1)));
-      const uintptr_t lines = panel + (i - begin) % (kPanel / 4) * 4 * depth;
+      const uintptr_t later = uintptr_t(x.address(first + std::min(i + 1, end - 1)));
+      // Once the panel is asked for, `row` stands in for it, which is at hand.
+      const uintptr_t lines =
+          i - begin < kPanel / 4 ? panel + (i - begin) * 4 * depth : uintptr_t(row);
       OrderedSum dot;
       spread(row, depth,
              [=, &dot, factors = weight.factors(), centre = weight.centre()](Index start, int v)
                  FT_INLINE_LAMBDA {
                    const Index e = start + v * kLanes;
-                   if (v * kLanes % 16 == 0) prefetch(later + 4 * e), prefetch(lines + 4 * e);
+                   if (v * kLanes % 16 == 0) prefetch_near(later + 4 * e), prefetch(lines + 4 * e);
                    const Vec entries = load(source + e);
                    dot.add(v, entries * load(centre + 4 * e));
                    return unfused(entries * load(factors + 4 * e));

@@ -1,6 +1,7 @@
 #include "softmax/bytes.h"
 
 #include "core/byte_matmul.h"
+#include "dense/rowwise.h"
 #include "int8/rows.h"
 
 namespace {
@@ -62,7 +63,7 @@ ByteProducts::ByteProducts(const SoftmaxCall& call)
     : call_(call),
       is_centred_(call.k.dtype != Dtype::kInt8),
       depth_(fours(call.width())),
-      floats_(3, std::max(call.width(), call.value_width())),
+      floats_(4, std::max(call.width(), call.value_width())),
       own_keys_(is_centred_ || call.width() % kVectorBytes ? kTile : 0, depth_),
       own_values_(is_centred_ || call.value_width() % kVectorBytes ? kTile : 0,
                   fours(call.value_width())),
@@ -76,12 +77,18 @@ void ByteProducts::find_centre(const QueryBlock& block) {
   if (!is_centred_) return;
   const Index width = call_.width();
   Span keys = call_.sequence(block.position(0));
-  while (keys.size() && !call_.key_mask.allows(block.n, keys.first)) ++keys.first;
-  if (keys.size()) {
-    Rows::of_head(call_.k, block.n, block.h / call_.group()).read(keys.first, centre());
-    if (is_finite(centre(), width) && peak_of(centre(), width) < kLargestCentre) return;
-  }
-  std::fill_n(centre(), whole_vectors(width), 0.f);
+  // Reads the next real key, and gives its position. If that is of no use: zeros, and -1.
+  const auto take = [&](float* row) -> Index {
+    while (keys.size() && !call_.key_mask.allows(block.n, keys.first)) ++keys.first;
+    if (keys.size()) {
+      Rows::of_head(call_.k, block.n, block.h / call_.group()).read(keys.first++, row);
+      if (is_finite(row, width) && peak_of(row, width) < kLargestCentre) return keys.first - 1;
+    }
+    std::fill_n(row, whole_vectors(width), 0.f);
+    return -1;
+  };
+  first_position_ = take(first_key());
+  take(centre());
 }
 
 void ByteProducts::round(ByteQueries& queries, Matrix scaled, Index count) const {
@@ -90,10 +97,11 @@ void ByteProducts::round(ByteQueries& queries, Matrix scaled, Index count) const
     const Rounded rounded = round_row<true>(scaled[i], width, bytes_of(queries.bytes[i]));
     queries.scales[i] = rounded.scale;
     queries.excess[i] = uint32_t(rounded.sum) * kWeightOffset;
+    queries.along_first[i] = is_centred_ ? sum(products(scaled[i], first_key(), width)) : 0;
     queries.along_centre[i] = is_centred_ ? sum(products(scaled[i], centre(), width)) : 0;
   }
   for (Index i = count; i < whole_vectors(count); ++i) {
-    queries.scales[i] = queries.along_centre[i] = queries.excess[i] = 0;
+    queries.scales[i] = queries.along_first[i] = queries.along_centre[i] = queries.excess[i] = 0;
   }
 }
 
@@ -140,10 +148,15 @@ FT_INLINE void ByteProducts::take_bytes(const Tensor& tensor, const char** rows,
 void ByteProducts::round_floats(const KeyTile& keys) {
   const Rows k = keys.rows_of(call_.k), v = keys.rows_of(call_.v);
   float *const row = floats_[0], *const rest = floats_[1];
+  firsts_ = 0;
   for (Index j = 0; j < count_; ++j) {
     Rows source = k;
     source.data = const_cast<char*>(key_rows_[j]);
     source.read(0, row);
+    if (keys.positions[j] == first_position_) {
+      firsts_ |= uint64_t{1} << j;
+      std::fill_n(row, k.width, 0.f);
+    }
     for (Index e = 0; e < k.width; e += kLanes) store(rest + e, load(row + e) - load(centre() + e));
     const bool is_nearer = peak_of(rest, k.width) < peak_of(row, k.width);
     shares_[j] = is_nearer;
@@ -206,6 +219,10 @@ void ByteProducts::score_lanes(Matrix scores, const ByteQueries& queries,
         const Vec score = floats(sums - load<Bits>(excess + i)) * load(scales + i) * key_scales[j];
         store(own[j] + i, is_centred ? score + shares[j] * load(along + i) : score);
       });
+  for (Index j = 0; firsts_ && j < patch.keys; ++j) {
+    if (firsts_ >> (patch.key + j) & 1)
+      add_row(own[j], queries.along_first + patch.lane, patch.lanes);
+  }
 }
 
 void ByteProducts::add_lanes(Matrix sums, Matrix weights, const Patch& patch, const float* shrink) {
@@ -292,6 +309,9 @@ void ByteProducts::score_rows(ScoreRow* scores, const ByteQueries& queries, Inde
         store(scores[i] + j,
               is_centred ? score + load(shares_ + j) * queries.along_centre[i] : score);
       });
+  for (Index j = 0; firsts_ && j < count_; ++j) {
+    for (Index i = 0; firsts_ >> j & 1 && i < rows; ++i) scores[i][j] += queries.along_first[i];
+  }
 }
 
 void ByteProducts::add_rows(Matrix sums, ScoreRow* weights, Index rows) {

@@ -6,7 +6,7 @@
 // Up to kTile queries as bytes.
 struct ByteQueries {
   Buffer bytes;  // A row for each query; or, once `transpose` has run, a column.
-  float scales[kTile], along_centre[kTile];
+  float scales[kTile], along_first[kTile], along_centre[kTile];
   uint32_t excess[kTile];  // What the keys' offset of 128 adds to a product.
 
   explicit ByteQueries(const SoftmaxCall& call);
@@ -44,9 +44,12 @@ class ByteProducts {
   Buffer weights_;  // kTile / 4 x queries for lanes, queries x kTile / 4 for rows.
   const char *key_rows_[kTile], *value_rows_[kTile];
   float key_scales_[kTile], value_scales_[kTile];
-  float shares_[kTile];  // 1 for a key that the centre was taken from, else 0.
+  float shares_[kTile];        // 1 for a key that the centre was taken from, else 0.
+  Index first_position_ = -1;  // Of the key that is multiplied in floats.
+  uint64_t firsts_ = 0;        // A bit for each place in the tile that has it.
 
-  float* centre() const { return floats_[2]; }
+  float* first_key() const { return floats_[2]; }
+  float* centre() const { return floats_[3]; }
   const char* run_of(const KeyTile& keys, const Tensor& tensor) const;
   void locate(const KeyTile& keys, const Tensor& tensor, const char** rows) const;
   void take_bytes(const Tensor& tensor, const char** rows, float* scales, Matrix own) const;

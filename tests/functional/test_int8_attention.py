@@ -30,16 +30,17 @@ def as_cache(x):
 
 def reference(q, k, v, allowed):
     """One head without padding: the output and the lse. Both products are sums of int64."""
-    q, centre, share = q * q.shape[1] ** -0.5, torch.zeros(q.shape[1]), torch.zeros(len(k))
+    q, centres = q * q.shape[1] ** -0.5, torch.zeros(len(k), q.shape[1])
     if k.dtype is torch.int8:
         (k, k_steps), (v, v_steps) = cache_parts(k), cache_parts(v)
     else:
-        centre = k[0]
-        share = ((k - centre).abs().amax(1) < k.abs().amax(1)).float()
-        (k, k_steps), (v, v_steps) = rounded(k - share[:, None] * centre), rounded(v)
+        centres[0] = k[0]
+        for j in range(1, len(k)):
+            centres[j] = k[1] * ((k[j] - k[1]).abs().max() < k[j].abs().max())
+        (k, k_steps), (v, v_steps) = rounded(k - centres), rounded(v)
     whole, q_steps = rounded(torch.nn.functional.pad(q, (0, q.shape[1] % 2)), in_pairs=True)
     scores = (whole[:, : q.shape[1]].long() @ k.long().T).double() * q_steps * k_steps.T
-    scores = (scores + (q @ centre)[:, None] * share).where(allowed, -math.inf)
+    scores = (scores + q @ centres.T).where(allowed, -math.inf)
     y = 0
     for weights, values in zip((scores.softmax(1) * v_steps.T).split(64, 1), v.split(64)):  # noqa: B905
         pairs = torch.nn.functional.pad(weights, (0, len(values) % 2)).unflatten(1, (-1, 2))
@@ -117,9 +118,10 @@ def test_every_option_is_near_floats(kernels, name, length):
 
 @pytest.mark.parametrize("length", [1, 100])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_key_bias_costs_no_precision(kernels, length, dtype):
+@pytest.mark.parametrize("first_with_it", [0, 1])
+def test_a_key_bias_costs_no_precision(kernels, length, dtype, first_with_it):
     q, k, v = (x.to(dtype) for x in drawn(length, 100))
-    k = k + 100 * torch.randn(64).to(dtype)
+    k[:, first_with_it:] += 100 * torch.randn(64).to(dtype)
     found, expected = (softmax_attention(q, k, v, int8=x).float() for x in (True, False))
     assert (found - expected).norm() < 0.03 * expected.norm()
 

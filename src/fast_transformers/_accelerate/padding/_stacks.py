@@ -47,7 +47,9 @@ def through_stack(
     }
     scope.has_skipped = True
     # By then, a weight may lie elsewhere. A copy has no recording that points to where it was.
-    number = scope.record(lambda **late: copy(stack)(**late), ((), kept), weights, rows if draws else None)
+    number = scope.record(
+        lambda **late: copy(stack)(**late), ((), kept), weights, rows if draws else None
+    )
     return Lazy.of(rows, scope, Slot(number, 0))
 
 

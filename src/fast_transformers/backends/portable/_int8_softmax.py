@@ -7,9 +7,10 @@
 | v | Within ±127 | A value |
 | exp(score − peak) · v's scale | Unsigned, each two neighbours within 255 together | A tile |
 
-The centre c is the first real key of the sequence. It is taken from each key whose largest entry
+The centre c is the second real key of the sequence. It is taken from each key whose largest entry
 that makes smaller, and scale · q·c is added to that key's scores in floats. So a bias of the keys
-costs no steps. The rows of a cache are used as they are.
+costs no steps. The first real key, which in a trained decoder is unlike the rest, is its own
+centre. The rows of a cache are used as they are.
 
 A tile is what one query has of 64 real keys, counted from the first of the sequence or of the list.
 The denominator sums the weights before they are rounded.
@@ -28,34 +29,41 @@ _LARGEST_CENTRE = 1e15  # Its product with a query must stay finite.
 
 
 def rounded_call(call: Softmax) -> Softmax:
-    """The call for `ByteKeys`, which finds whole numbers in q, k and v, and two floats behind them.
+    """The call for `ByteKeys`, which finds whole numbers in q, k and v, and floats behind them.
 
-    The first is the scale. The second is scale · q·c for a query, whether c was taken from a key,
-    and for a value the count of real keys before it.
+    The first is the scale. A query then has scale · q·c for each of the two centres, a key whether
+    each was taken from it, and a value the count of real keys before it.
     """
     wide, width = accumulation_dtype(call.q.dtype), call.q.shape[3]
     q, real = call.q.to(wide) * call.scale, call.key_mask
     real = q.new_ones(call.k.shape[:2], dtype=torch.bool) if real is None else real
     spans = sequences(call.cu_seqlens, real.shape[1])
     ranks = torch.cat([real[:, a:b].cumsum(1) for a, b in spans], 1) - real.long()
-    along_centre, is_nearer = torch.zeros_like(q[..., :1]), q.new_zeros(*call.k.shape[:3], 1)
+    along_centres, are_taken = q.new_zeros(*q.shape[:3], 2), q.new_zeros(*call.k.shape[:3], 2)
     if call.k.dtype is torch.int8:
         (k, k_scales), (v, v_scales) = int8.cache_parts(call.k), int8.cache_parts(call.v)
     else:
         k = call.k.to(wide)
         if k.shape[1]:
-            centres = torch.cat([_centre(k[:, a:b], real[:, a:b]) for a, b in spans if b > a], 1)
-            is_nearer = _peaks(k - centres) < _peaks(k)
-            k = (k - centres).where(is_nearer, k)
-            own = centres[:, :1] if call.cu_seqlens is None else centres
-            along_centre = (q * own.repeat_interleave(q.shape[2] // k.shape[2], 2)).sum(3, True)
+            centres = [_centres(k[:, a:b], real[:, a:b]) for a, b in spans if b > a]
+            first, second = torch.cat(centres, 1).unbind(3)
+            is_first = (real & (ranks == 0))[..., None, None] & (_peaks(k) < _LARGEST_CENTRE)
+            k = k.where(~is_first, 0)
+            is_nearer = _peaks(k - second) < _peaks(k)
+            k = (k - second).where(is_nearer, k)
+            are_taken = torch.cat([is_first, is_nearer], 3)
+            own = (x[:, :1] if call.cu_seqlens is None else x for x in (first, second))
+            group = q.shape[2] // k.shape[2]
+            along_centres = torch.stack(
+                [(q * x.repeat_interleave(group, 2)).sum(3) for x in own], 3
+            )
         (k, k_scales), (v, v_scales) = int8.rounded(k), int8.rounded(call.v.to(wide))
     q, q_scales = int8.rounded(pad(q, (0, width % 2)), in_pairs=True)
     # A value that is not finite reaches only the queries that may see it, through their scores.
     k_scales, v_scales = k_scales.where(~v_scales.isnan(), torch.nan), v_scales.nan_to_num(0)
     parts = (
-        (q[..., :width], q_scales, along_centre),
-        (k, k_scales, is_nearer),
+        (q[..., :width], q_scales, along_centres),
+        (k, k_scales, are_taken),
         (v, v_scales, ranks[..., None, None].expand_as(v_scales)),
     )
     q, k, v = (torch.cat([x.to(wide) for x in part], 3) for part in parts)
@@ -66,11 +74,15 @@ def _peaks(x: Tensor) -> Tensor:
     return x.abs().amax(3, keepdim=True)
 
 
-def _centre(k: Tensor, real: Tensor) -> Tensor:
-    """That of one sequence, for each of its keys."""
-    first = k.take_along_dim(real.byte().argmax(1)[:, None, None, None], 1)
-    is_usable = real.any(1)[:, None, None, None] & (_peaks(first) < _LARGEST_CENTRE)
-    return first.where(is_usable, 0).expand_as(k)
+def _centres(k: Tensor, real: Tensor) -> Tensor:
+    """(N, S, H, 2, E): those of one sequence, for each of its keys."""
+    found = []
+    for count in 1, 2:
+        is_it = real & (real.cumsum(1) == count)
+        key = k.take_along_dim(is_it.byte().argmax(1)[:, None, None, None], 1)
+        is_usable = is_it.any(1)[:, None, None, None] & (_peaks(key) < _LARGEST_CENTRE)
+        found.append(key.where(is_usable, 0))
+    return torch.stack(found, 3).expand(*k.shape[:3], -1, -1)
 
 
 class ByteKeys(Keys):
@@ -78,8 +90,8 @@ class ByteKeys(Keys):
 
     def _products(self, q: Tensor) -> Tensor:
         k = self._rows(self.call.k)
-        sums = self._times(q[..., :-2], k[..., :-2].mT)
-        return sums * q[..., -2:-1] * self._of_keys(k, -2) + q[..., -1:] * self._of_keys(k, -1)
+        sums = self._times(q[..., :-3], k[..., :-3].mT) * q[..., -3:-2] * self._of_keys(k, -3)
+        return sums + q[..., -2:-1] * self._of_keys(k, -2) + q[..., -1:] * self._of_keys(k, -1)
 
     def _weighted(self, weights: Tensor) -> Tensor:
         v = self._rows(self.call.v)
