@@ -160,10 +160,13 @@ def test_a_backward_hook_that_comes_later_runs():
     assert seen
 
 
-def test_a_counterpart_that_does_not_match_is_not_used(monkeypatch):
+@pytest.mark.parametrize("factors", [(1.01, 1), (1, 1.01)], ids=["states", "pooled"])
+def test_a_counterpart_that_does_not_match_is_not_used(monkeypatch, factors):
     model, inputs = draw("bert", 0)
     expected, forward = model(**inputs).logits, Body.forward
-    monkeypatch.setattr(Body, "forward", lambda *x, **y: 1.01 * forward(*x, **y))
+    monkeypatch.setattr(
+        Body, "forward", lambda *x, **y: list(map(torch.mul, forward(*x, **y), factors))
+    )
     with accelerate(model) as handle:
         assert_close(model(**inputs).logits, expected)
     assert "do not match it" in str(handle)

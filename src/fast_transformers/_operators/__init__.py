@@ -16,4 +16,6 @@ gate = Operator("gate", calls.Gate, inputs=2, outputs=1)
 norm = Operator("norm", calls.Norm, inputs=3, outputs=1)
 selective_scan = Operator("selective_scan", calls.SelectiveScan, inputs=6, outputs=2)
 int8_linear = Operator("int8_linear", calls.Int8Linear, inputs=2, outputs=1)
-int8_adapted = Operator("int8_adapted", calls.Int8Adapted, inputs=4, outputs=1)
+int8_adapted = Operator(
+    "int8_adapted", calls.Int8Adapted, inputs=4, outputs=1, around="int8_linear"
+)

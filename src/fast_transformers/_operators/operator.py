@@ -55,10 +55,14 @@ class _Eager(torch.autograd.Function):
 class Operator:
     """The torch operator `name(*call, backend)`, and `name_backward` if it is differentiable.
 
-    The first `inputs` fields of the call and the first `outputs` results carry gradients.
+    The first `inputs` fields of the call and the first `outputs` results carry gradients. A call
+    built `around` another operator has its own `forward` and `backward`, on that back end.
     """
 
-    def __init__(self, name: str, call_type: Any, *, inputs: int = 0, outputs: int = 0) -> None:
+    def __init__(
+        self, name: str, call_type: Any, *, inputs: int = 0, outputs: int = 0, around: str = ""
+    ) -> None:
+        self._around = around
         self.name, self.call_type, self.inputs, self.outputs = name, call_type, inputs, outputs
         hints = get_type_hints(call_type)
         fields = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in hints.items())
@@ -101,7 +105,7 @@ class Operator:
                     f"The {request} back end cannot run under ONNX export, torch.func or "
                     "forward-mode AD. The portable one can."
                 )
-            results = getattr(portable, self.name)(call)
+            results = self._function("portable", call)(call)
         else:
             _flops.teach_counters(self.forward_op, self.call_type)
             results = self.forward_op(*call, request)
@@ -110,13 +114,21 @@ class Operator:
     def _run(self, call: Any, request: str) -> list[Tensor]:
         if hasattr(call, "validate"):
             call.validate()
-        return list(getattr(backends.choose(request, self.name, call), self.name)(call))
+        return list(self._function(request, call)(call))
+
+    def _function(self, request: str, call: Any, backward: bool = False) -> Any:
+        backend = backends.choose(request, self._around or self.name, call)
+        if self._around:
+            return partial(
+                self.call_type.backward if backward else self.call_type.forward, backend=backend
+            )
+        return getattr(backend, f"{self.name}_backward" if backward else self.name)
 
     @torch.no_grad()  # An operator differentiates once, whatever mode it is called in.
     def _run_backward(self, *arguments: Any) -> list[Tensor]:
         *fields, results, gradients, needed, request = arguments
         call = self.call_type(*fields)
-        kernel = getattr(backends.choose(request, self.name, call), f"{self.name}_backward")
+        kernel = self._function(request, call, backward=True)
         gradients = list(map(materialised, gradients))
         return list(kernel(call, results, gradients, needed))
 
@@ -161,7 +173,7 @@ class Operator:
         self, ctx: Any, call: Any, saved: Any, gradients: list[Tensor | None], needed: list[bool]
     ) -> list[Tensor]:
         if torch.is_grad_enabled():  # create_graph=True: the kernels differentiate only once.
-            return portable.differentiate(getattr(portable, self.name), call, gradients, needed)
+            return portable.differentiate(self._function("portable", call), call, gradients, needed)
         results, request = list(saved[self.tensors :]), ctx.options[-1]
         if any(watch.changed() for watch in ctx.watches):
             results = self._run(call, request)

@@ -435,19 +435,23 @@ class Int8Adapted(NamedTuple):
     def unread(self, needed: Sequence[bool]) -> tuple[bool, ...]:
         return False, True
 
-    def results(self, backend: Any) -> tuple[Tensor, ...]:
+    def forward(self, backend: Any) -> tuple[Tensor, ...]:
         """The forward pass, from a back end's `int8_linear`, `linear` and `add_product`."""
         thin = backend.linear(Linear(self.x, self.down, None))[0] * self.scale
         return backend.add_product(backend.int8_linear(self.base)[0], thin, self.up), thin
 
-    def gradients(
-        self, backend: Any, thin: Tensor, given: Sequence[Tensor], needed: Sequence[bool]
+    def backward(
+        self,
+        results: Sequence[Tensor],
+        given: Sequence[Tensor],
+        needed: Sequence[bool],
+        backend: Any,
     ) -> list[Tensor]:
         found: list[Tensor] = backend.int8_linear_backward(self.base, (), given, needed)
         of_thin = backend.linear(Linear(given[0], self.up.t(), None))[0].mul_(self.scale)
         if needed[0]:
             found[0] = backend.add_product(found[0], of_thin, self.down.t())
-        for pair in compress([(of_thin, self.x), (given[0], thin)], needed[2:]):
+        for pair in compress([(of_thin, self.x), (given[0], results[-1])], needed[2:]):
             left, right = (x.reshape(-1, x.shape[-1]).t() for x in pair)
             found += backend.linear(Linear(left, right, None))
         return found

@@ -15,6 +15,7 @@ from ._convolution import convolution, convolution_backward
 from ._dense import (
     activate,
     activate_backward,
+    add_product,
     gate,
     gate_backward,
     lacks_instructions,
@@ -26,15 +27,7 @@ from ._dense import (
     torch_is_tuned,
     torch_wins,
 )
-from ._int8 import (
-    cache_rows,
-    int8_adapted,
-    int8_adapted_backward,
-    int8_linear,
-    int8_linear_backward,
-    lookup,
-    sample,
-)
+from ._int8 import cache_rows, int8_linear, int8_linear_backward, lookup, sample
 from ._library import launches
 from ._program import ADDRESS, SCRATCH, SIZES, STRIDES, Patch, Program, run_kernel
 from ._rotary import rotate

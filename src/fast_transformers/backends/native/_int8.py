@@ -1,9 +1,7 @@
 """The calls of csrc/int8, and of the kernel that ends a step of generation."""
 
-from collections.abc import Sequence
 from functools import cache, partial
 from math import prod
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,9 +11,9 @@ from ..._support import memory
 from ..._support.torch_internals.modes import pass_recorder, without_function_modes
 from ..._support.torch_internals.tracing import profiled
 from .. import int8
-from ..calls import Int8Adapted, Int8Linear
+from ..calls import Int8Linear
 from . import _library
-from ._dense import _table, add_product, linear
+from ._dense import _table
 
 _FEWEST_UNIT_ROWS = 16
 
@@ -69,24 +67,6 @@ def int8_linear(call: Int8Linear) -> tuple[Tensor, ...]:
 
 def int8_linear_backward(call: Int8Linear, results: object, *wanted: Any) -> list[Tensor]:
     return call.gradients(_multiply_back, *wanted)
-
-
-_PARTS = SimpleNamespace(
-    linear=linear,
-    add_product=add_product,
-    int8_linear=int8_linear,
-    int8_linear_backward=int8_linear_backward,
-)
-
-
-def int8_adapted(call: Int8Adapted) -> tuple[Tensor, ...]:
-    return call.results(_PARTS)
-
-
-def int8_adapted_backward(
-    call: Int8Adapted, results: Sequence[Tensor], *wanted: Any
-) -> list[Tensor]:
-    return call.gradients(_PARTS, results[-1], *wanted)
 
 
 @profiled

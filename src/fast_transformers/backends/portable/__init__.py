@@ -6,6 +6,7 @@ from ._dense import (
     ACTIVATIONS,
     activate,
     activate_backward,
+    add_product,
     gate,
     gate_backward,
     geglu,
@@ -16,7 +17,7 @@ from ._dense import (
     swiglu,
     tanh_gelu,
 )
-from ._int8 import int8_adapted, int8_adapted_backward, int8_linear, int8_linear_backward
+from ._int8 import int8_linear, int8_linear_backward
 from ._scan import scan, scan_backward
 from ._selection import hash_bits, kmeans, top_blocks, top_keys
 from ._selective import selective_scan, selective_scan_backward

@@ -1,7 +1,5 @@
 """The product with int8 weights. Its sums are the kernels' exact integers."""
 
-from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,8 +9,8 @@ from ..._support.autocast import without_autocast
 from ..._support.torch_internals.tensors import recorded
 from ..._support.torch_internals.tracing import is_exporting, needs_plain_torch
 from .. import int8
-from ..calls import Int8Adapted, Int8Linear
-from ._dense import ACTIVATIONS, add_product, linear
+from ..calls import Int8Linear
+from ._dense import ACTIVATIONS
 
 _EXACT_DEPTH = 1024  # Of sums that float32 holds exactly.
 _OUTPUTS_AT_ONCE = 4096
@@ -62,21 +60,3 @@ def _multiply_back(call: Int8Linear, gradient: Tensor) -> Tensor:
 
 def int8_linear_backward(call: Int8Linear, results: object, *wanted: Any) -> list[Tensor]:
     return call.gradients(_multiply_back, *wanted)
-
-
-_PARTS = SimpleNamespace(
-    linear=linear,
-    add_product=add_product,
-    int8_linear=int8_linear,
-    int8_linear_backward=int8_linear_backward,
-)
-
-
-def int8_adapted(call: Int8Adapted) -> tuple[Tensor, ...]:
-    return call.results(_PARTS)
-
-
-def int8_adapted_backward(
-    call: Int8Adapted, results: Sequence[Tensor], *wanted: Any
-) -> list[Tensor]:
-    return call.gradients(_PARTS, results[-1], *wanted)
