@@ -58,14 +58,14 @@ struct NormalTail {
 
   // Each passes through the tail at Chebyshev's nodes.
   NormalTail() {
-    const double near = 0.2938926261, far = 0.4755282581;
+    const double inner = 0.2938926261, outer = 0.4755282581;
     for (int piece = 0; piece < kLanes - 1; ++piece) {
       const auto tail = [=](double r) {
         return std::erfc((piece + r) * kStep / std::sqrt(2.)) / 2;
       };
       const auto fit = [&](int term, auto part) {  // part(r) = low + high r^2
-        const double high = (part(far) - part(near)) / (far * far - near * near);
-        terms[term + 2][piece] = high, terms[term][piece] = part(near) - high * near * near;
+        const double high = (part(outer) - part(inner)) / (outer * outer - inner * inner);
+        terms[term + 2][piece] = high, terms[term][piece] = part(inner) - high * inner * inner;
       };
       terms[0][piece] = tail(0);
       fit(1, [&](double r) { return (tail(r) - tail(-r)) / (2 * r); });
@@ -75,7 +75,7 @@ struct NormalTail {
 };
 inline const NormalTail kNormalTail;
 
-// Within 2e-7, for size >= 0. It takes a third of the time of the form below.
+// Within 2e-7, for size >= 0. It takes half the time of the form below.
 FT_INLINE Vec normal_above(Vec size) {
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
   const Vec place = max(splat(1 - kLanes), size * (-1 / NormalTail::kStep));

@@ -2,7 +2,7 @@
 #include "core/byte_dots.h"
 #include "core/runtime.h"
 #include "dense/scratch.h"
-#include "int8/rows.h"
+#include "int8/packed.h"
 
 namespace {
 

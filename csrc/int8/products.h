@@ -7,7 +7,7 @@
 #include "core/byte_dots.h"
 #include "core/matrix_unit.h"
 #include "dense/scratch.h"
-#include "int8/rows.h"
+#include "int8/packed.h"
 
 enum class Dots : uint64_t { kPlain = word("plain"), kFused = word("fused"), kUnit = word("unit") };
 

@@ -57,12 +57,22 @@ def test_one_recording_serves_every_size(family, form):
 
 
 @pytest.mark.parametrize("form", [torch.float32, "int8"], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (1, 6), (3, 3)])
+def test_the_pooler_is_part_of_the_call(form, shape):
+    ((body, _),), ids = bodies("bert", form), torch.randint(VOCABULARY, shape)
+    found, tolerance = as_one_call(body, ids, pool=True), 0.05 if form == "int8" else 2e-5
+    assert_close(found, plainly(body, ids, pool=True), atol=tolerance, rtol=tolerance)
+    assert_close(found[1], body.pooler(found[0][:, 0]).tanh())
+
+
+@pytest.mark.parametrize("form", [torch.float32, "int8"], ids=str)
 @pytest.mark.parametrize(("name", "bad"), [("inputs", VOCABULARY), ("inputs", -1), ("types", 3)])
-def test_ids_out_of_range_still_raise(form, name, bad):
+@pytest.mark.parametrize("batch", [1, 2])
+def test_ids_out_of_range_still_raise(form, name, bad, batch):
     ((body, _),) = bodies("bert", form)
-    given = {x: torch.zeros(2, 5, dtype=torch.int64) for x in ("inputs", "types")}
+    given = {x: torch.zeros(batch, 5, dtype=torch.int64) for x in ("inputs", "types")}
     as_one_call(body, **given)
-    given[name][1, 3] = bad
+    given[name][-1, 3] = bad
     with pytest.raises(IndexError, match="is outside"):
         body(**given)
     with pytest.raises(IndexError, match="A position"):
