@@ -15,7 +15,6 @@ from transformers.models.bert import modeling_bert
 from transformers.models.llama import modeling_llama
 
 from fast_transformers import accelerate, quantize, use_backend
-from fast_transformers._accelerate.padding._budget import Budget
 from fast_transformers._families import Body, Part
 
 MASKS = type(ALL_MASK_ATTENTION_FUNCTIONS)._global_mapping
@@ -148,30 +147,6 @@ def test_a_change_after_the_first_call_is_followed(change, reason, monkeypatch):
     left = [line for line in str(handle).splitlines() if LEFT in line]
     assert RAN in str(handle) and len(left) == bool(reason), str(handle)
     assert not reason or reason in left[0]
-
-
-@torch.no_grad()
-def test_padding_that_is_needed_late_comes_from_weights_that_have_moved(monkeypatch):
-    class Mover(nn.Module):
-        def __init__(self, stack):
-            super().__init__()
-            self.stack = stack
-
-        def forward(self, input_ids, attention_mask, moves=False):
-            hidden = self.stack(input_ids, attention_mask).last_hidden_state
-            if moves:
-                weight = self.stack.transformer.layer[0].ffn.lin1.weight
-                old, weight.data = weight.data, weight.data.clone()
-                old.fill_(torch.nan)
-            return hidden.sum(1)
-
-    model, inputs = draw("distilbert", 0)
-    model = Mover(model.distilbert)
-    with accelerate(model, skip_padding=True) as handle:
-        expected = model(**inputs)  # Too small to skip, so this records the padded pass.
-        monkeypatch.setattr(Budget, "pays", lambda *_: True)
-        assert_close(model(**inputs, moves=True), expected)
-    assert ran(handle)
 
 
 def test_a_backward_hook_that_comes_later_runs():

@@ -196,6 +196,9 @@ def test_gelu_everywhere(kernels, launched):
     error = (activate(x, "gelu").double() - gelu(x.double())).abs()
     assert launched == ["activate"]
     assert (error <= 4e-7 * x.abs()).all()
+    x[0, :4] = torch.tensor([torch.nan, torch.inf, 3e38, -3e38])
+    expected = torch.tensor([torch.nan, torch.inf, 3e38, 0])
+    torch.testing.assert_close(activate(x, "gelu")[0, :4], expected, equal_nan=True)
 
 
 NORMS = [

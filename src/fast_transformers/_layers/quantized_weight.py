@@ -268,7 +268,7 @@ def project(
     """activation(x Wᵀ + bias), for the W (outputs, inputs) that `weight` has packed."""
     _check_call(weight, x)
     if hasattr(x, "by_rows"):  # Its padding is being skipped.
-        return x.by_rows(lambda rows: project(weight, rows, bias, sizes, activation), bias)  # type: ignore[no-any-return]
+        return x.by_rows(lambda rows: project(weight, rows, bias, sizes, activation), weight, bias)  # type: ignore[no-any-return]
     if x.is_nested:  # As torch's TransformerEncoder passes it.
         parts = x.unbind()
         y = project(weight, torch.cat(parts), bias, sizes, activation)

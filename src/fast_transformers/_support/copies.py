@@ -1,8 +1,8 @@
-"""Where torch's backward pass reads a copy, a caller may change the original. So must ours."""
+"""Copies for work that comes later, by when the caller may have changed the original."""
 
 from typing import TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .torch_internals.tensors import is_strided
 
@@ -10,10 +10,22 @@ _Optional = TypeVar("_Optional", bound=Tensor | None)
 
 
 def own_copy(x: _Optional) -> _Optional:
-    """A copy of a plain CPU tensor, in which what `expand` has repeated is still stored once."""
+    """A copy of a plain CPU tensor, in which what `expand` has repeated is still stored once.
+
+    Where torch's backward pass reads a copy, so must ours.
+    """
     if x is None or not is_strided(x):
         return x
     if x.requires_grad or 0 not in x.stride():
         return x.clone()  # type: ignore[return-value]
     once = x[tuple(slice(None if stride else 1) for stride in x.stride())]
     return once.clone().expand(x.shape)  # type: ignore[return-value]
+
+
+def as_it_is(module: nn.Module) -> nn.Module:
+    """A module with the options, mode, children and very tensors that this one has now."""
+    children = {name: x if x is None else as_it_is(x) for name, x in module._modules.items()}
+    tables = {"_parameters": dict(module._parameters), "_buffers": dict(module._buffers)}
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=children, **tables)
+    return twin

@@ -15,7 +15,7 @@ from transformers import activations
 
 from ..._layers.dense import dropout_rate
 from ..._layers.quantized import QuantizedLinear
-from ..._support.copies import own_copy
+from ..._support.copies import as_it_is, own_copy
 from ..._support.plain import is_plain, is_shipped_function, is_torch_function
 from ..._support.torch_internals.backward import batched
 from ..._support.torch_internals.tensors import recorded, unobserved
@@ -27,6 +27,8 @@ from ..routes.limits import obstacle
 from ..routes.route import Route
 from ..routes.torch_layers import is_bare
 from ..routes.watch import Unwatched
+
+_LENT = "its weights are lent, as by functional_call"
 
 
 def _kernel_name(activation: Any) -> str | None:
@@ -64,11 +66,15 @@ class Block(Unwatched):
         reason = obstacle(*args) if args and not kwargs else "it is called with keywords"
         if self.declines(reason or (None if is_hidden else "a part is hooked, wrapped or unknown")):
             return self.stock(*args, **kwargs)
-        fused = partial(self.fused, self.module, name)
         if not any(isinstance(x, Followed) for x in args):
-            return self.counted(fused, *args)
+            return self.counted(self.fused, self.module, name, *args)
+        weights = list(self.module.parameters())
+        if self.declines(None if all(isinstance(x, nn.Parameter) for x in weights) else _LENT):
+            return self.stock(*args)
         draws = any(dropout_rate(children[part]) for part, kind in self.parts if kind is nn.Dropout)
-        return self.counted(rowwise, fused, args, list(self.module.parameters()), draws)
+        # It may run again for the padding, when the module has long been changed.
+        fused = partial(self.fused, as_it_is(self.module), name)
+        return self.counted(rowwise, fused, args, weights, draws)
 
     def absorbed(self) -> list[nn.Module]:
         return list(self.module.children())
@@ -141,7 +147,7 @@ class RootMeanSquare(Block):
     def fused(self, module: Any, activation: str, x: Tensor) -> Tensor:
         weight = module.weight
         if weight.dtype is not x.dtype or weight.shape != x.shape[-1:]:
-            return self.stock(x)  # type: ignore[no-any-return]
+            return type(module).forward(module, x)  # type: ignore[no-any-return]
         if x.dtype is not torch.float32 and recorded(x, weight):
             x = own_copy(x)  # Theirs keeps a copy in float32.
         return dense.short_rms_norm(x, (len(weight),), weight, module.variance_epsilon)

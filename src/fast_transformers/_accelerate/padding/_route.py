@@ -49,6 +49,9 @@ class SkipPadding(Route):
         try:
             output = self._marked(scope, args, kwargs)
             scope.close()
+        except Exception:
+            self.declines(scope.why_not or "it raised an error")
+            raise
         finally:
             current.scope, scope.is_open = None, False
             self.why_not = self.why_not or (scope.why_not if scope.why_not != caches else None)

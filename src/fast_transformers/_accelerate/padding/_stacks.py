@@ -1,7 +1,6 @@
 """A stack of our own layers among lazy tensors. It knows how to leave out padding exactly."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from typing import Any
 
 import torch
@@ -46,10 +45,7 @@ def through_stack(
         if x is not None
     }
     scope.has_skipped = True
-    # By then, a weight may lie elsewhere. A copy has no recording that points to where it was.
-    number = scope.record(
-        lambda **late: copy(stack)(**late), ((), kept), weights, rows if draws else None
-    )
+    number = scope.record(stack, ((), kept), weights, rows if draws else None)
     return Lazy.of(rows, scope, Slot(number, 0))
 
 

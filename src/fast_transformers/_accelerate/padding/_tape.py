@@ -1,5 +1,6 @@
 """The calls that were made without padding, so that they can be made again in full."""
 
+import ctypes
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from ..._support.torch_internals.backward import in_checkpoint
-from ..._support.torch_internals.tensors import base_of, is_strided, version
+from ..._support.torch_internals.tensors import base_of, is_strided, stored_in, version
 from ._forms import Partial, Rows, leaves, mapped, unexpanded
+
+_SAMPLED_BYTES = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +39,7 @@ class Tape:
     def __init__(self) -> None:
         self._calls: list[_Call] = []
         self._copies: dict[Any, deque[Tensor]] = defaultdict(lambda: deque(maxlen=4))
-        self._weights: dict[int, tuple[Tensor, int | None]] = {}
+        self._weights: dict[int, tuple[Tensor, Any]] = {}
         self._sums: dict[int, tuple[Tensor, str]] = {}  # A change through `.data` has no version.
 
     def __len__(self) -> int:
@@ -67,7 +70,8 @@ class Tape:
 
     def depends_on(self, weights: Iterable[Tensor]) -> None:
         for x in weights:
-            self._weights.setdefault(id(x), (x, version(x)))
+            if id(x) not in self._weights:
+                self._weights[id(x)] = x, _marks(x)
 
     def add(self, function: Any, arguments: Any, drawn: Rows | Partial | None = None) -> int:
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
@@ -79,7 +83,7 @@ class Tape:
         self, wanted: Collection[Slot], stand_in: Callable[[Tensor], Tensor] = lambda x: x
     ) -> dict[Slot, Tensor]:
         """The true tensors of these slots. `stand_in` may replace the calls' other tensors."""
-        if any(version(x) != before for x, before in self._weights.values()) or any(
+        if any(_marks(x) != before for x, before in self._weights.values()) or any(
             _checksum(x) != before for x, before in self._sums.values()
         ):
             raise RuntimeError(
@@ -95,6 +99,23 @@ class Tape:
             values |= {Slot(i, place): x for place, x in enumerate(results)}
             values = {x: y for x, y in values.items() if last_use.get(x, 0) > i or x in wanted}
         return values
+
+
+def _marks(weight: Tensor) -> list[Any]:
+    """What shows that it was changed or moved, at a cost that does not grow with its size.
+
+    An update through `.data`, as of a moving average, shows only in its bytes.
+    """
+    marks: list[Any] = []
+    for x in stored_in(weight):
+        marks += x.dtype, x.shape, version(x)
+        if is_strided(x):
+            start, middle = x.storage_offset() * x.itemsize, x.nbytes // 2
+            # Its storage may have been freed under it, or hold less than it seems to.
+            size = min(x.nbytes, x.untyped_storage().nbytes() - start) - middle
+            sample = ctypes.string_at(x.data_ptr() + middle, min(max(size, 0), _SAMPLED_BYTES))
+            marks += x.data_ptr(), x.stride(), sample
+    return marks
 
 
 def _checksum(x: Tensor) -> str:
