@@ -110,7 +110,7 @@ def _marks(weight: Tensor) -> list[Any]:
     for x in stored_in(weight):
         marks += x.dtype, x.shape, version(x)
         if is_strided(x):
-            start, middle = x.storage_offset() * x.itemsize, x.nbytes // 2
+            start, middle = int(x.storage_offset()) * x.itemsize, x.nbytes // 2
             # Its storage may have been freed under it, or hold less than it seems to.
             size = min(x.nbytes, x.untyped_storage().nbytes() - start) - middle
             sample = ctypes.string_at(x.data_ptr() + middle, min(max(size, 0), _SAMPLED_BYTES))
