@@ -38,9 +38,10 @@ void for_all_blocks(const SoftmaxCall& call, MakeWorker make_worker) {
   if (call.indices || schedule.blocks() > std::max<Index>(call.cu_seqlens.size[0] - 1, 1)) {
     return run_tasks(heads * schedule.parts(), threads, [&] {
       return [&, worker = make_worker(), blocks = Blocks()](Index task) mutable {
-        const Index head = task / schedule.parts();
-        blocks.for_each(schedule, head / call.heads(), head % call.heads(), task % schedule.parts(),
-                        std::ref(worker));
+        const Index place =
+            task / call.heads();  // Heads come last, since they share a mask's rows.
+        blocks.for_each(schedule, place / schedule.parts(), task % call.heads(),
+                        place % schedule.parts(), std::ref(worker));
       };
     });
   }
