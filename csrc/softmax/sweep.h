@@ -25,8 +25,7 @@ struct Blocks {
 };
 
 // Runs worker(block, next) on all blocks of all heads, in any order. A task is a part of a head.
-// If each sequence is one block, it is a run of heads, so that one is fetched during the one
-// before.
+// If each sequence is one block, it is a run of heads, each fetched during the one before.
 template <class MakeWorker>
 void for_all_blocks(const SoftmaxCall& call, MakeWorker make_worker) {
   constexpr Index kTasksPerThread = 8;
@@ -38,8 +37,8 @@ void for_all_blocks(const SoftmaxCall& call, MakeWorker make_worker) {
   if (call.indices || schedule.blocks() > std::max<Index>(call.cu_seqlens.size[0] - 1, 1)) {
     return run_tasks(heads * schedule.parts(), threads, [&] {
       return [&, worker = make_worker(), blocks = Blocks()](Index task) mutable {
-        const Index place =
-            task / call.heads();  // Heads come last, since they share a mask's rows.
+        // Neighbouring tasks differ in their head, and so share the rows of a mask.
+        const Index place = task / call.heads();
         blocks.for_each(schedule, place / schedule.parts(), task % call.heads(),
                         place % schedule.parts(), std::ref(worker));
       };
