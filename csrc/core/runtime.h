@@ -53,7 +53,8 @@ class Tasks {
     std::atomic<Index> next;
     Index end;
   };
-  const Index threads_, count_;
+  [[maybe_unused]] const Index threads_;  // Only OpenMP numbers them.
+  const Index count_;
   Run runs_[kMostRuns];
 
  public:

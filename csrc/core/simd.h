@@ -100,7 +100,7 @@ FT_INLINE void prefetch_near(uintptr_t address) {
 // The same, and other cores give up their copies. Assembly, since the builtin needs a further flag.
 FT_INLINE void prefetch_to_write(uintptr_t address) {
 #if defined(__AVX2__)
-  asm volatile("prefetchw %a0" : : "p"(address));
+  asm volatile("prefetchw (%0)" : : "r"(address));
 #else
   __builtin_prefetch(reinterpret_cast<const void*>(address), 1, 2);
 #endif
