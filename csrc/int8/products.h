@@ -13,7 +13,7 @@ enum class Dots : uint64_t { kPlain = word("plain"), kFused = word("fused"), kUn
 
 constexpr Index kTaskRows = 192, kSquare = 32;  // The first is whole tiles of any kind.
 constexpr Index kPanel = 64;
-constexpr int kLinesAtOnce = 4;  // In one turn of a tile's loop. Any depth has a multiple.
+constexpr int kLinesAtOnce = 4;          // In one turn of a tile's loop. Any depth has a multiple.
 constexpr int kWidest = kRegisters / 8;  // Vectors in a tile of several rows.
 
 // Rows that are rounded for a product, as by `split_rows` in backends/int8.py. After them come the
