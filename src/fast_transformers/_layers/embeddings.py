@@ -96,9 +96,8 @@ def _rows_of(table: nn.Module | None, ids: Tensor, what: str, offset: int = 0) -
         raise TypeError(f"{what} is {ids.dtype}, but must be int32 or int64.")
     if (rows := getattr(table, "num_embeddings", None)) is not None and ids.numel():
         low, high = _extremes(ids)
-        if (fits := (low >= -offset) & (high < rows - offset)) is not True:
-            problem = f"{what} is outside those that the model has, 0 to {rows - offset - 1}."
-            require(fits, problem, IndexError)
+        problem = f"{what} is outside those that the model has, 0 to {rows - offset - 1}."
+        require((low >= -offset) & (high < rows - offset), problem, IndexError)
     return ids.long()
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from .torch_internals.tensors import is_strided
 
 _Optional = TypeVar("_Optional", bound=Tensor | None)
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def own_copy(x: _Optional) -> _Optional:
@@ -22,10 +23,19 @@ def own_copy(x: _Optional) -> _Optional:
     return once.clone().expand(x.shape)  # type: ignore[return-value]
 
 
-def as_it_is(module: nn.Module) -> nn.Module:
-    """A module with the options, mode, children and very tensors that this one has now."""
-    children = {name: x if x is None else as_it_is(x) for name, x in module._modules.items()}
-    tables = {"_parameters": dict(module._parameters), "_buffers": dict(module._buffers)}
+def as_it_is(module: _Module, replaced: dict[Tensor, Tensor] | None = None) -> _Module:
+    """A module with the options, mode, children and very tensors that this one has now.
+
+    `replaced` has, for each of its buffers, the tensor that the copy holds instead.
+    """
     twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _modules=children, **tables)
+    buffers = {
+        name: x if x is None or replaced is None else replaced[x]
+        for name, x in module._buffers.items()
+    }
+    children = {
+        name: x if x is None else as_it_is(x, replaced) for name, x in module._modules.items()
+    }
+    tables = {"_parameters": dict(module._parameters), "_buffers": buffers, "_modules": children}
+    twin.__dict__.update({**module.__dict__, **tables})
     return twin

@@ -9,7 +9,7 @@ input's shape and dtype.
 `SERVES` lists, by operator, the features that its kernel was written for. A call that `needs` any
 other is refused, so a new option cannot be ignored by a kernel that has not heard of it.
 `refusal(call)` gives any further reason, such as a dtype or a size, or None. The portable back end
-has every operator, and refuses nothing.
+has every operator but those that a call composes of others, and refuses nothing.
 """
 
 import threading

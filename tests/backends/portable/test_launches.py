@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 from fast_transformers import _operators, use_backend
 from fast_transformers._support import boundaries
 from fast_transformers.attention_registry import AttentionRegistry
-from fast_transformers.backends import portable
 from fast_transformers.functional import delta_attention, linear_attention, softmax_attention
 from fast_transformers.masking import FullMask, LengthMask, TriangularCausalMask
 
@@ -29,7 +28,7 @@ def real_kernels(monkeypatch):
     for call in vars(_operators).values():
         if isinstance(call, _operators.Operator):
             monkeypatch.setattr(
-                call, "_run", lambda x, _, name=call.name: getattr(portable, name)(x)
+                call, "_run", lambda x, _, own=call: own._function("portable", x)(x)
             )
 
 

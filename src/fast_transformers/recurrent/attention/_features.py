@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..._support.copies import as_it_is
 from ..._support.torch_internals.tracing import is_transformed
 from ..._support.values import require
 
@@ -36,7 +37,8 @@ def carried(
     else:
         used, kept = [x.clone() for x in own], []
     rows = [x.expand(batch, *x.shape).clone() for x in used]
-    return _with_buffers(feature_map, dict(zip(own, used, strict=True))), rows, len(kept)
+    # A copy, since other threads may be using the map itself.
+    return as_it_is(feature_map, dict(zip(own, used, strict=True))), rows, len(kept)
 
 
 def _of_all_samples(rows: Tensor, own: Tensor) -> Tensor:
@@ -47,15 +49,3 @@ def _of_all_samples(rows: Tensor, own: Tensor) -> Tensor:
     if not is_transformed():
         require(((candidates == first).all(1) | ~filled)[:-1].all(), _MIXED, ValueError)
     return first.view(own.shape)
-
-
-def _with_buffers(module: _Module, replaced: dict[Tensor, Tensor]) -> _Module:
-    """A shallow copy, since other threads may be using the module itself."""
-    other = object.__new__(type(module))
-    buffers = {name: x if x is None else replaced[x] for name, x in module._buffers.items()}
-    children = {
-        name: child if child is None else _with_buffers(child, replaced)
-        for name, child in module._modules.items()
-    }
-    other.__dict__.update({**module.__dict__, "_buffers": buffers, "_modules": children})
-    return other
